@@ -1,0 +1,53 @@
+# Every target sets up what it needs: environments in .venv and .venv-xla, kernels in build/.
+PYTHON ?= python3
+BIN := .venv/bin
+XLA_BIN := .venv-xla/bin
+NATIVE_SOURCES = $(shell find xfused tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+# Installs the dependencies and points the environment at this checkout. `build` does the compiling.
+INSTALL := -m pip install --quiet -C wheel.cmake=false -C editable.mode=inplace -e
+
+.PHONY: demo test test-torch test-xla lint format build gpu-check clean
+
+demo: build
+	$(BIN)/python -m xfused demo
+
+test: lint test-torch test-xla
+
+test-torch: build
+	$(BIN)/python -m pytest -n 2 --require-device cpu,cuda-emulated
+
+test-xla: build .venv-xla/installed
+	$(XLA_BIN)/python -m pytest -n 2 --device cpu,xla
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: .venv/installed
+	$(BIN)/ruff format --quiet .
+	$(BIN)/ruff check --fix --quiet --exit-zero .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+# The kernels link no PyTorch, so one build serves both environments.
+build: .venv/installed
+	PATH="$(abspath $(BIN)):$$PATH" scripts/build.sh $(CMAKE_ARGS)
+
+# Uses the machine's own Python and torch, and no network.
+gpu-check:
+	PYTHON=$(PYTHON) scripts/gpu_check.sh
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) '.[test,bench,dev]'
+	touch $@
+
+.venv-xla/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-xla
+	$(XLA_BIN)/python $(INSTALL) '.[test,xla]' 'transformers==5.17.*'
+	touch $@
+
+clean:
+	rm -rf build xfused/*.so

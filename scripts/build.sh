@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Compiles the kernels and the CUDA emulator, and puts the libraries beside the Python sources.
+# Arguments go to CMake.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
+cmake -G Ninja -B build/native --log-level=WARNING \
+  -DPython_EXECUTABLE="$python" -DXFUSED_EMULATOR=ON "$@"
+cmake --build build/native --parallel "$(getconf _NPROCESSORS_ONLN)"
+cmake --install build/native --prefix . >/dev/null

@@ -1,0 +1,31 @@
+"""Fused transformer operators for PyTorch, on CPU, CUDA and XLA."""
+
+import pkgutil
+
+# In a checkout the sources shadow the installed package; this still finds its compiled modules.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from xfused import backends, registry
+from xfused.dtypes import is_half_dtype
+from xfused.memory import empty_cache
+from xfused.ops.gather import gather_rows
+from xfused.ops.rope import fused_rope
+from xfused.ops.rotary_tables import fused_get_rotary_embedding
+from xfused.registry import MissingKernelError, coverage, disable_kernels, explain, strict
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MissingKernelError",
+    "backends",
+    "coverage",
+    "disable_kernels",
+    "empty_cache",
+    "explain",
+    "fused_get_rotary_embedding",
+    "fused_rope",
+    "gather_rows",
+    "is_half_dtype",
+    "registry",
+    "strict",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from xfused.cli import main
+
+sys.exit(main())

@@ -1,0 +1,70 @@
+// Launching, and the loop over work items. Kernels keep to the few device features that the tests'
+// host shim implements: thread indices, barriers, warp shuffles, shared memory and atomics.
+#pragma once
+
+#include <cuda_runtime.h>
+
+// An index out of range must stop the kernel in release builds too.
+#undef NDEBUG
+#include <assert.h>
+
+#include "native/kernel.h"
+
+#define XFUSED_DEVICE __device__ __forceinline__
+
+namespace xfused {
+
+constexpr int kWarpSize = 32;
+constexpr int kBlockThreads = 128;
+constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
+
+inline void check_cuda(cudaError_t error) {
+  if (error != cudaSuccess)
+    fail(Status::kRuntimeError, "CUDA error: %s", cudaGetErrorString(error));
+}
+
+// Launches on the caller's stream. Nothing here allocates or waits, so graph capture is safe.
+// `blocks` is capped at the grid's limit: kernels loop in steps of the grid.
+template <class... Parameters, class... Values>
+void launch_kernel(const Launch& launch, void (*kernel)(Parameters...), int64_t blocks,
+                   dim3 threads, const Values&... values) {
+  if (blocks == 0) return;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(lesser(blocks, kMaxBlocks)));
+  config.blockDim = threads;
+  config.stream = static_cast<cudaStream_t>(launch.stream);
+  check_cuda(cudaLaunchKernelEx(&config, kernel, values...));
+}
+
+// Launches a thread per item, for a kernel that calls for_each_item.
+template <class... Parameters, class... Values>
+void launch_items(const Launch& launch, void (*kernel)(Parameters...), int64_t items,
+                  const Values&... values) {
+  launch_kernel(launch, kernel, ceil_div(items, kBlockThreads), dim3(kBlockThreads), values...);
+}
+
+template <class Body>
+XFUSED_DEVICE void for_each_item(int64_t items, Body&& body) {
+  const int64_t step = int64_t{gridDim.x} * kBlockThreads;
+  for (int64_t item = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x; item < items;
+       item += step) {
+    body(item);
+  }
+}
+
+// Returns number % size, and leaves number / size behind.
+XFUSED_DEVICE int64_t take_digit(int64_t& number, int64_t size) {
+  const int64_t above = static_cast<uint64_t>(number) / static_cast<uint64_t>(size);
+  const int64_t digit = number - above * size;
+  number = above;
+  return digit;
+}
+
+// Fails a device assertion, as PyTorch's indexing does. Skip the access if this returns false.
+XFUSED_DEVICE bool assert_in_range(int64_t index, int64_t size) {
+  const bool index_is_in_range = in_range(index, size);
+  assert(index_is_in_range);
+  return index_is_in_range;
+}
+
+}  // namespace xfused

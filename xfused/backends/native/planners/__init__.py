@@ -1,0 +1,1 @@
+"""A module per op family. The loader imports them all."""

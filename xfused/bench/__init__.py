@@ -1,0 +1,1 @@
+"""Times each op against its peers and against a plain copy of the same bytes."""

@@ -1,0 +1,134 @@
+"""Time the ops against PyTorch, torch.compile, ONNX Runtime, Liger-Kernel and a plain copy."""
+
+import argparse
+import importlib.util
+import itertools
+import json
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+
+from xfused import registry
+from xfused.bench import report
+from xfused.bench.measure import PEERS, Measurement, measure
+from xfused.cli.progress import with_progress
+from xfused.dtypes import FLOATS, as_dtype, dtype_name
+from xfused.testing import all_cases
+from xfused.testing.case import Draw
+
+DIRECTIONS = ("forward", "backward")
+
+
+def _list_of(
+    convert: Callable[[str], Any], choices: Collection[Any] = ()
+) -> Callable[[str], list[Any]]:
+    def parse(text: str) -> list[Any]:
+        values = [convert(item.strip().lower()) for item in text.split(",")]
+        for value in values:
+            if choices and value not in choices:
+                raise argparse.ArgumentTypeError(f"expected {', '.join(choices)}; got {value!r}")
+        return values
+
+    parse.__name__ = "comma-separated list"
+    return parse
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def _output_file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"expected a file in a folder that exists, got {text!r}")
+    return path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("ops", nargs="*", type=str.lower, metavar="OP", help="default: all")
+    add("--device", type=str.lower, help="default: cuda if present, else cpu")
+    floats = list(map(dtype_name, FLOATS))
+    add(
+        "--dtype",
+        type=_list_of(str, floats),
+        default="bfloat16,float32",
+        help="default: %(default)s",
+    )
+    add("--tokens", type=_list_of(_positive), default="1,128,4096", help="default: %(default)s")
+    add(
+        "--direction",
+        type=_list_of(str, DIRECTIONS),
+        default=",".join(DIRECTIONS),
+        help="backward times both passes; default: %(default)s",
+    )
+    add("--peers", type=_list_of(str, PEERS), default=",".join(PEERS), help="default: %(default)s")
+    add("--threads", type=_positive, help="default: PyTorch's")
+    add("--json", type=_output_file, metavar="FILE", help="write every contender's time")
+    add("--plot", type=_output_file, metavar="FILE", help="draw speed against size")
+
+
+def sweep(
+    ops: Sequence[str],
+    device: str,
+    dtypes: Sequence[str],
+    tokens: Sequence[int],
+    directions: Sequence[str],
+    peers: Collection[str],
+    workloads_per_op: int | None = None,
+) -> list[Measurement]:
+    measurements = []
+    steps = list(itertools.product(ops, dtypes, tokens))
+    for op, name, count in with_progress(steps, lambda step: "{} {} {} tokens".format(*step)):
+        cases, dtype = all_cases()[op], as_dtype(name)
+        if registry.select(op, device, dtype).kind == "unsupported":
+            continue
+        workloads = itertools.islice(cases.workloads(Draw(dtype), count), workloads_per_op)
+        for workload in workloads:
+            for direction in directions:
+                measurements.append(
+                    measure(cases, workload, device, dtype, count, direction, peers)
+                )
+    return [each for each in measurements if each is not None]
+
+
+def wide_console() -> Console:
+    """In a pipe or a file there is no edge to fold at."""
+    console = Console()
+    return console if console.is_terminal else Console(width=200)
+
+
+def run(options: argparse.Namespace) -> int:
+    if unknown := [op for op in options.ops if op not in all_cases()]:
+        options.fail(
+            f"expected ops among {', '.join(sorted(all_cases()))}; got {', '.join(unknown)}"
+        )
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device not in registry.devices():
+        options.fail(f"expected one of the devices {', '.join(registry.devices())}; got {device!r}")
+    if absence := registry.backends[device].absence():
+        options.fail(f"cannot run on {device}: {absence}")
+    if options.plot and importlib.util.find_spec("matplotlib") is None:
+        options.fail("--plot needs matplotlib, which the 'bench' extra installs")
+    if options.threads:
+        torch.set_num_threads(options.threads)
+
+    ops = options.ops or sorted(all_cases())
+    measurements = sweep(
+        ops, device, options.dtype, options.tokens, options.direction, options.peers
+    )
+    if not measurements:
+        options.fail("these ops have nothing to time in that dtype and direction")
+    wide_console().print(report.as_table(measurements), report.summary(measurements))
+    if options.json:
+        options.json.write_text(json.dumps(report.as_json(measurements), indent=1))
+    if options.plot:
+        from xfused.bench.plot import plot
+
+        plot(measurements, options.plot)
+    return 0

@@ -1,0 +1,166 @@
+"""Decides how one checked call runs, and returns that as a function of the arguments."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from xfused import policy, registry
+from xfused.dispatch import watchers
+from xfused.dispatch.autograd import Runner, with_gradients
+from xfused.dispatch.parameters import check_tensors, one_of
+from xfused.dispatch.writes import as_tuple, check_destinations, check_writes
+from xfused.dtypes import dtype_name
+from xfused.registry import Kernel, Selection
+
+if TYPE_CHECKING:
+    from xfused.dispatch.op import Op
+
+
+def check(call: "Op", destinations: tuple[Tensor, ...] = ()) -> Selection:
+    """Raises for bad arguments, and otherwise gives the registry's choice."""
+    check_tensors(call.name, call.parameters, call.arguments())
+    selection = registry.select(call.name, call.main.device.type, call.kernel_dtype)
+    if selection.kind == "unsupported":
+        raise call.invalid(one_of(call.dtypes), dtype_name(call.kernel_dtype), TypeError)
+    call.check()
+    if destinations or call.mutates:
+        check_writes(call, destinations)
+    return selection
+
+
+def _declined(reason: str) -> Selection:
+    return Selection("decomposition", None, reason)
+
+
+@functools.cache
+def _warn_once(failure: str) -> None:
+    message = f"xfused is running slower decompositions, because {failure}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _announce(call: "Op", selection: Selection) -> None:
+    """Lets `explain`, `strict` and the warning about a broken backend see the final choice."""
+    key = call.name, call.main.device.type, call.kernel_dtype
+    if observer := policy.current().observer:
+        observer(registry.cell(*key, selection))
+    if selection.kernel is None and not call.main.is_meta:
+        if policy.current().strict:
+            raise registry.missing_kernel(*key, selection.reason)
+        if failure := registry.load_backend(key[1]).failure:
+            _warn_once(failure)
+
+
+def _on_call(call: "Op", function: Callable[[Any], Any]) -> Runner:
+    op = type(call)
+    return lambda args: function(op(*args))
+
+
+def _bumping_versions(run: Runner, positions: list[int]) -> Runner:
+    def bumping(args: tuple[Any, ...]) -> Any:
+        result = run(args)
+        torch._C._increment_version([args[position] for position in positions])
+        return result
+
+    return bumping if positions else run
+
+
+def _plain_runner(call: "Op", kernel: Kernel, destinations: tuple[Tensor, ...] = ()) -> Runner:
+    if kernel.prepare is None:
+        assert kernel.run is not None
+        return _on_call(call, kernel.run)
+    names = [parameter.name for parameter in call.parameters]
+    written = [names.index(name) for name in call.mutates if getattr(call, name) is not None]
+    written += range(len(names), len(names) + len(destinations))
+    return _bumping_versions(kernel.prepare(call, destinations), written)
+
+
+def _through_float16(call: "Op", kernel: Kernel) -> Runner:
+    """Runs a float16 kernel on the bits of bfloat16 tensors."""
+    op, backend = type(call), registry.load_backend(call.main.device.type)
+
+    def relabel(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
+        matches = isinstance(value, Tensor) and value.dtype == old
+        return backend.bitcast(value, new) if matches else value
+
+    def run(args: tuple[Any, ...]) -> Any:
+        disguised = op(*[relabel(arg, torch.bfloat16, torch.float16) for arg in args])
+        result = _plain_runner(disguised, kernel)(disguised.arguments())
+        for name, original in op(*args).tensors().items():
+            if backend.traced and name in op.mutates:  # there a bitcast is a copy, not a view
+                original.copy_(relabel(getattr(disguised, name), torch.float16, original.dtype))
+        restored = tuple(relabel(out, torch.float16, torch.bfloat16) for out in as_tuple(result))
+        return restored[0] if isinstance(result, Tensor) else restored or None
+
+    return run
+
+
+def _kernel_runner(call: "Op", selection: Selection) -> tuple[Selection, Runner | None]:
+    if selection.kernel is None:
+        return selection, None
+    build = _through_float16 if selection.kind == "fp16-bits" else _plain_runner
+    try:
+        return selection, build(call, selection.kernel)
+    except registry.Refusal as refusal:
+        return _declined(str(refusal)), None
+
+
+def _decomposition(call: "Op") -> Runner:
+    return _on_call(call, type(call).decompose)
+
+
+def route(call: "Op", opaque: Runner | None) -> Runner:
+    """`opaque` calls the kernel through PyTorch's dispatcher, for a call that something watches."""
+    selection = check(call)
+    tensors, kernel = call.tensors(), selection.kernel
+    needed = watchers.needing_gradients(tensors)
+    transparent = kernel is not None and kernel.differentiable and selection.kind != "fp16-bits"
+    if kernel is not None and not transparent:
+        reason = watchers.needs_primitives(tensors.values()) or call.backward_objection(needed)
+        selection = _declined(reason) if reason else selection
+
+    traced = registry.load_backend(call.main.device.type).traced
+    if selection.kernel is None or opaque is None or transparent or traced:
+        selection, compute = _kernel_runner(call, selection)
+    else:
+        compute = opaque
+    _announce(call, selection)
+    if compute is None:
+        return _decomposition(call)
+    return with_gradients(type(call), compute, needed) if needed and not transparent else compute
+
+
+def route_below_autograd(call: "Op") -> Runner:
+    """For the opaque op. Compilers rely on its outputs having the strides that `allocate` gives."""
+    selection, compute = _kernel_runner(call, check(call))
+    _announce(call, selection)
+    if selection.kind == "native" and compute is not None:
+        return compute
+    op, inexact = type(call), compute or _decomposition(call)
+
+    def restrided(args: tuple[Any, ...]) -> Any:
+        outputs = op(*args).allocate()
+        for output, value in zip(as_tuple(outputs), as_tuple(inexact(args)), strict=True):
+            output.copy_(value)
+        return outputs
+
+    return restrided
+
+
+def route_into(call: "Op", destinations: tuple[Tensor, ...]) -> Runner | None:
+    """A kernel that writes straight to the destinations, if nothing else has to see the write."""
+    selection = check(call, destinations)
+    check_destinations(call, destinations, call.allocate())
+    tensors = [*call.tensors().values(), *destinations]
+    recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if recorded or selection.kind != "native" or selection.kernel is None:
+        return None
+    try:
+        run = _plain_runner(call, selection.kernel, destinations)
+    except registry.Refusal:
+        return None
+    _announce(call, selection)
+    return run

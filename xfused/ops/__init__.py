@@ -1,0 +1,1 @@
+"""The ops, a module per family: public function, checks, decomposition and backward."""
