@@ -24,12 +24,12 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 format: .venv/installed
 	$(BIN)/ruff format --quiet .
 	$(BIN)/ruff check --fix --quiet --exit-zero .
-	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 # The kernels link no PyTorch, so one build serves both environments.
 build: .venv/installed

@@ -10,6 +10,7 @@ from collections import Counter
 
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads starve other test workers
 # A graph cached by another version of the sources would hide what these ones compile to.
 _compile_cache = tempfile.TemporaryDirectory()
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name

@@ -13,7 +13,7 @@ ALL_DTYPES = (*FLOATS, *INTEGERS, torch.bool)
 
 def dtype_name(dtype: Any) -> str:
     """The name, such as "bfloat16", of a dtype spelled as torch, NumPy, ml_dtypes or text."""
-    if isinstance(dtype, torch.dtype | str):
+    if isinstance(dtype, (torch.dtype, str)):
         return str(dtype).lower().removeprefix("torch.")
     import numpy
 

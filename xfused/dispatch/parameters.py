@@ -15,7 +15,8 @@ FloatTensor = Annotated[Tensor, "float"]
 IndexTensor = Annotated[Tensor, "index"]  # int32 or int64; a list of ints is accepted too
 Number = Annotated[int | float, "number"]
 
-# A conversion returns None for a value that it cannot take.
+# A conversion returns None for a value that it cannot take. torch.compile traces these, and in
+# torch 2.9 it cannot trace `isinstance(value, A | B)`.
 
 
 def _tensor(value: Any) -> Any:
@@ -25,13 +26,13 @@ def _tensor(value: Any) -> Any:
 def _integer(value: Any) -> Any:
     if isinstance(value, bool):
         return None
-    if isinstance(value, int | torch.SymInt):
+    if isinstance(value, (int, torch.SymInt)):
         return value
     return operator.index(value) if isinstance(value, numbers.Integral) else None
 
 
 def _real(value: Any) -> Any:
-    return float(value) if isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt) else None
+    return float(value) if isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)) else None
 
 
 def _number(value: Any) -> Any:
@@ -106,14 +107,16 @@ def coerce(op: str, parameters: tuple[Parameter, ...], given: tuple[Any, ...]) -
         if value is None and optional:
             coerced.append(None)
             continue
-        if kind.dtypes == INDICES and isinstance(value, list | tuple | range):
+        if kind.dtypes == INDICES and isinstance(value, (list, tuple, range)):
             device = next((other.device for other in given if isinstance(other, Tensor)), None)
             listed = torch.as_tensor(value, device=device)
             value = listed if listed.numel() else listed.long()  # noqa: PLW2901
         converted = None if value is None else kind.convert(value)
         if converted is None:
             got = (
-                repr(value) if isinstance(value, str | int | float | None) else type(value).__name__
+                repr(value)
+                if isinstance(value, (str, int, float, type(None)))
+                else type(value).__name__
             )
             raise TypeError(f"{op}: expected {name} to be {kind.expected}, got {got}")
         coerced.append(converted)

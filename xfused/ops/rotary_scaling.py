@@ -41,7 +41,7 @@ class Scaling:
     def _number(self, key: str, default: float | None = None) -> float:
         value = self.config.get(key)
         value = default if value is None else value
-        if not isinstance(value, int | float) or not 0 < value < math.inf:
+        if not isinstance(value, (int, float)) or not 0 < value < math.inf:
             hint = ", as in the model's config" if key == "max_position_embeddings" else ""
             raise ValueError(
                 f"{OP}: expected {self.kind} scaling to have a positive {key!r}{hint}, "
@@ -113,7 +113,7 @@ class Scaling:
     def longrope(self) -> tuple[Tensor, float]:
         def divisors(key: str) -> Tensor:
             values = self.config.get(key)
-            if not isinstance(values, list | tuple) or len(values) != self.width // 2:
+            if not isinstance(values, (list, tuple)) or len(values) != self.width // 2:
                 raise ValueError(
                     f"{OP}: expected longrope scaling to have {self.width // 2} numbers in "
                     f"{key!r}, got {values!r}"
