@@ -1,0 +1,109 @@
+// Elementary functions of float, double, or a SIMD vector of either. All propagate NaN.
+// Include the backend's header first: it supplies mul_add and the intrinsics.
+#pragma once
+
+#include <cstddef>
+#include <limits>
+
+#include "native/number.h"
+
+namespace xfused {
+
+template <class V>
+constexpr bool kIsScalar = std::is_floating_point_v<V>;
+template <class V>
+constexpr bool kIsSingle = std::is_same_v<Lane<V>, float>;
+
+// Picks the x86 intrinsic for V's width and lane type.
+#if defined(__AVX512F__)
+#define XFUSED_X86(name, suffix) _mm512_##name##_##suffix
+#elif defined(__AVX2__)
+#define XFUSED_X86(name, suffix) _mm256_##name##_##suffix
+#endif
+
+// max(x, bound), and x if either is NaN.
+template <class V>
+XFUSED_INLINE V at_least(V x, Lane<V> bound) {
+#ifdef XFUSED_X86
+  if constexpr (kIsSingle<V> && !kIsScalar<V>) return XFUSED_X86(max, ps)(splat<V>(bound), x);
+#endif
+  return x < bound ? splat<V>(bound) : x;
+}
+
+// min(x, bound), and x if either is NaN.
+template <class V>
+XFUSED_INLINE V at_most(V x, Lane<V> bound) {
+#ifdef XFUSED_X86
+  if constexpr (kIsSingle<V> && !kIsScalar<V>) return XFUSED_X86(min, ps)(splat<V>(bound), x);
+#endif
+  return x > bound ? splat<V>(bound) : x;
+}
+
+// first + x * (rest[0] + x * (rest[1] + ...))
+template <class V, class... Rest>
+XFUSED_INLINE V polynomial(V x, double first, Rest... rest) {
+  const V constant = splat<V>(static_cast<Lane<V>>(first));
+  if constexpr (sizeof...(Rest) == 0) return constant;
+  else return mul_add(polynomial(x, rest...), x, constant);
+}
+
+namespace detail {
+
+// Adding this rounds to a whole number, which lands in the low mantissa bits.
+template <class V>
+constexpr Lane<V> kRounder = kIsSingle<V> ? 0x1.8p23 : 0x1.8p52;
+
+// x * 2^n for whole n, rounded once even if the result is subnormal.
+template <class V>
+XFUSED_INLINE V times_power_of_two(V x, V n) {
+#if defined(__AVX512F__)
+  if constexpr (kIsSingle<V>) return _mm512_scalef_ps(x, n);
+  else return _mm512_scalef_pd(x, n);
+#else
+  using Limits = std::numeric_limits<Lane<V>>;
+  constexpr Lane<V> biased = kRounder<V> + (Limits::max_exponent - 1);
+  const V first = mul_add(n, splat<V>(0.5), splat<V>(biased));
+  const V second = n - (first - biased) + biased;
+  return x * bit_cast<V>(bit_cast<Bits<V>>(first) << (Limits::digits - 1)) *
+         bit_cast<V>(bit_cast<Bits<V>>(second) << (Limits::digits - 1));
+#endif
+}
+
+// e^r for |r| <= ln(2) / 2: a minimax fit in float, Taylor's series in double.
+template <class V>
+XFUSED_INLINE V exp_near_zero(V r) {
+  if constexpr (kIsSingle<V>) {
+    return polynomial(r, 1, 1, 0.49999994, 0.166665196, 0.0416683927, 0.00836875848, 0.00138145254);
+  } else {
+    return polynomial(r, 1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
+                      1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800);
+  }
+}
+
+}  // namespace detail
+
+// exp for x that is at most 0, or NaN. It saves one clamp.
+template <class V>
+XFUSED_INLINE V exp_of_nonpositive(V x) {
+  if constexpr (kIsScalar<V>) {
+    return std::exp(x);
+  } else {
+    // ln 2 in two parts; the first is short enough that its product with n is exact.
+    constexpr Lane<V> high = kIsSingle<V> ? 0x1.62e4p-1 : 0x1.62e42fee00000p-1;
+    constexpr Lane<V> low = kIsSingle<V> ? 1.42860682030941723e-6 : 1.90821492927058770e-10;
+    constexpr Lane<V> rounder = detail::kRounder<V>;
+    x = at_least(x, kIsSingle<V> ? -105 : -746);
+    const V n = mul_add(x, splat<V>(1.44269504088896340736), splat<V>(rounder)) - rounder;
+    const V r = mul_add(n, splat<V>(-low), mul_add(n, splat<V>(-high), x));
+    return detail::times_power_of_two(detail::exp_near_zero(r), n);
+  }
+}
+
+// Within 2 ulp, subnormal results included. It is 0 at -inf and overflows to inf.
+template <class V>
+XFUSED_INLINE V exp(V x) {
+  if constexpr (kIsScalar<V>) return std::exp(x);
+  else return exp_of_nonpositive(at_most(x, kIsSingle<V> ? 89 : 710));
+}
+
+}  // namespace xfused
