@@ -105,3 +105,24 @@ def test_a_device_without_bfloat16_gather_uses_float16_bits(target, monkeypatch)
     finally:
         gather.bfloat16_objection.cache_clear()
         xfused.registry.forget_routes()
+
+
+def test_a_new_attribute_value_reuses_the_program(target):
+    q = torch.ones(1, 3, 1, 4).to("xla")
+    for base in (300.0, 700.0):
+        with xla_activity() as activity:
+            rotated = xfused.fused_rope(q, base=base)
+    assert activity.compilations == 0
+    torch.testing.assert_close(rotated.cpu(), xfused.fused_rope(q.cpu(), base=700.0))
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_a_view_is_read_as_its_base_now_is(target, mode):
+    with mode():
+        base, index = torch.zeros(4, 6).to("xla"), torch.tensor([1]).to("xla")
+        view = base[:, :3]
+        xfused.gather_rows(view, index)
+        base.add_(1)
+        rows = xfused.gather_rows(view, index)
+        rows[:, 0] += 1
+        assert rows.tolist() == [[2, 1, 1]]

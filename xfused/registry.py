@@ -54,6 +54,7 @@ class Backend:
     absence: Callable[[], str] = str  # why this machine lacks the device, or ""
     bitcast: Callable[[torch.Tensor, torch.dtype], torch.Tensor] = torch.Tensor.view
     traced: bool = False  # the device records PyTorch calls, so kernels run as plain Python
+    stage: Callable[[Any, Any], Any] | None = None  # makes a traced kernel cheaper to call again
     loaded: bool = field(default=False, init=False)
     failure: str = field(default="", init=False)
 

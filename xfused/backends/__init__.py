@@ -21,4 +21,5 @@ registry.backends["xla"] = registry.Backend(
     functools.cache(_lazy("xla", "absence")),
     bitcast=_lazy("xla.bitcast", "bitcast"),
     traced=True,
+    stage=_lazy("xla.staging", "stage"),
 )

@@ -12,8 +12,9 @@ namespace nb = nanobind;
 
 struct TensorInfo {
   static constexpr int kMaxRank = 64;  // PyTorch's own limit
+  static constexpr int64_t kCpu = -1, kFirstXla = 1 << 20;
 
-  char* data;
+  char* data;      // on XLA, which has no addresses, the Python object's
   int64_t dtype;   // equal for equal dtypes; nothing more is promised
   int64_t device;  // likewise
   int64_t element_bytes;
@@ -30,6 +31,7 @@ struct TensorInfo {
 
   // One past the last byte, if not empty. PyTorch has no negative strides.
   const char* end() const {
+    if (device >= kFirstXla) return data + 1;
     int64_t last = 0;
     for (int dim = 0; dim < rank; ++dim) last += (shape[dim] - 1) * stride[dim];
     return data + (last + 1) * element_bytes;
@@ -47,7 +49,7 @@ class TensorReader {
     if (table->major_version == 1) describe_ = table->describe;
   }
 
-  // False unless the tensor is strided memory on a CPU or a CUDA device.
+  // False unless the tensor is strided memory on a CPU or a CUDA device, or is on XLA.
   bool read(nb::handle tensor, TensorInfo& info) const {
     return (describe_ ? read_dlpack(tensor, info) : read_attributes(tensor, info)) &&
            (info.data != nullptr || info.empty());
@@ -88,7 +90,7 @@ class TensorReader {
     if (described.rank > TensorInfo::kMaxRank) return false;
     info.data = described.data ? described.data + described.byte_offset : nullptr;
     info.dtype = described.dtype_code << 8 | described.dtype_bits;
-    info.device = described.device_type == cpu ? -1 : described.device_index;
+    info.device = described.device_type == cpu ? TensorInfo::kCpu : described.device_index;
     info.element_bytes = described.dtype_bits / 8;
     info.rank = described.rank;
     for (int dim = 0; dim < info.rank; ++dim) {
@@ -101,17 +103,20 @@ class TensorReader {
   bool read_attributes(nb::handle tensor, TensorInfo& info) const {
     try {
       if (nb::cast<bool>(tensor.attr(is_cpu_))) {
-        info.device = -1;
+        info.device = TensorInfo::kCpu;
       } else if (nb::cast<bool>(tensor.attr(is_cuda_))) {
         info.device = nb::cast<int64_t>(tensor.attr(get_device_)());
+      } else if (nb::cast<bool>(tensor.attr(is_xla_))) {
+        info.device = TensorInfo::kFirstXla + nb::cast<int64_t>(tensor.attr(get_device_)());
       } else {
         return false;
       }
-      const nb::object address = tensor.attr(data_ptr_)(), dtype = tensor.attr(dtype_);
+      const nb::object dtype = tensor.attr(dtype_);
       const auto shape = nb::cast<nb::tuple>(tensor.attr(shape_));
       const auto stride = nb::cast<nb::tuple>(tensor.attr(stride_)());
       if (shape.size() > TensorInfo::kMaxRank) return false;
-      info.data = static_cast<char*>(PyLong_AsVoidPtr(address.ptr()));
+      info.data = info.device >= TensorInfo::kFirstXla ? reinterpret_cast<char*>(tensor.ptr())
+                                                       : data(tensor);
       info.dtype = reinterpret_cast<intptr_t>(dtype.ptr());
       info.element_bytes = nb::cast<int64_t>(dtype.attr(itemsize_));
       info.rank = shape.size();
@@ -130,7 +135,7 @@ class TensorReader {
   static nb::handle name(const char* text) { return PyUnicode_InternFromString(text); }
 
   int (*describe_)(void*, Described*) = nullptr;
-  const nb::handle is_cpu_ = name("is_cpu"), is_cuda_ = name("is_cuda"),
+  const nb::handle is_cpu_ = name("is_cpu"), is_cuda_ = name("is_cuda"), is_xla_ = name("is_xla"),
                    get_device_ = name("get_device"), data_ptr_ = name("data_ptr"),
                    dtype_ = name("dtype"), itemsize_ = name("itemsize"), shape_ = name("shape"),
                    stride_ = name("stride");

@@ -112,6 +112,13 @@ def _decomposition(call: "Op") -> Runner:
     return _on_call(call, type(call).decompose)
 
 
+def _can_stage(call: "Op", selection: Selection, needed: frozenset[str]) -> bool:
+    """A plug-in's Python may have effects of its own, so only our lowerings are replayed."""
+    ours = selection.kernel is not None and selection.kernel.kind == "xla"
+    filled = all(tensor.numel() for tensor in call.tensors().values())
+    return ours and filled and not call.backward_objection(needed)
+
+
 def route(call: "Op", opaque: Runner | None) -> Runner:
     """`opaque` calls the kernel through PyTorch's dispatcher, for a call that something watches."""
     selection = check(call)
@@ -122,14 +129,16 @@ def route(call: "Op", opaque: Runner | None) -> Runner:
         reason = watchers.needs_primitives(tensors.values()) or call.backward_objection(needed)
         selection = _declined(reason) if reason else selection
 
-    traced = registry.load_backend(call.main.device.type).traced
-    if selection.kernel is None or opaque is None or transparent or traced:
+    backend = registry.load_backend(call.main.device.type)
+    if selection.kernel is None or opaque is None or transparent or backend.traced:
         selection, compute = _kernel_runner(call, selection)
     else:
         compute = opaque
     _announce(call, selection)
     if compute is None:
         return _decomposition(call)
+    if backend.stage and opaque is None and _can_stage(call, selection, needed):
+        compute, transparent = backend.stage(call, compute), False
     return with_gradients(type(call), compute, needed) if needed and not transparent else compute
 
 

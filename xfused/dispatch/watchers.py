@@ -55,7 +55,7 @@ def needs_primitives(tensors: Iterable[Tensor]) -> str:
 
 
 def has_address(tensor: Tensor) -> bool:
-    return signature((tensor,), False, "", ()) is not None
+    return tensor.device.type != "xla" and signature((tensor,), False, "", ()) is not None
 
 
 def has_host_values(tensor: Tensor) -> bool:

@@ -28,7 +28,8 @@ def join_pairs(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
 def default_frequencies(base: float | Tensor, rotary_dim: int, device: torch.device) -> Tensor:
     """Radians per position for each pair, in float64."""
     columns = torch.arange(0, rotary_dim, 2, dtype=torch.float64, device=device)
-    return base ** (columns / -rotary_dim)
+    # XLA would compile the base of `base ** x` into the program.
+    return (torch.ones_like(columns) * base) ** (columns / -rotary_dim)
 
 
 def angles_at(positions: Tensor, frequencies: Tensor) -> Tensor:
