@@ -5,9 +5,11 @@ import pkgutil
 # In a checkout the sources shadow the installed package; this still finds its compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from xfused import backends, registry
+from xfused import backends, integrations, registry
 from xfused.dtypes import is_half_dtype
 from xfused.memory import empty_cache
+from xfused.ops.collectives import c_identity, mp_allreduce
+from xfused.ops.embedding import c_embedding
 from xfused.ops.gather import gather_rows
 from xfused.ops.rope import fused_rope
 from xfused.ops.rotary_tables import fused_get_rotary_embedding
@@ -18,6 +20,8 @@ __version__ = "0.1.0"
 __all__ = [
     "MissingKernelError",
     "backends",
+    "c_embedding",
+    "c_identity",
     "coverage",
     "disable_kernels",
     "empty_cache",
@@ -25,7 +29,9 @@ __all__ = [
     "fused_get_rotary_embedding",
     "fused_rope",
     "gather_rows",
+    "integrations",
     "is_half_dtype",
+    "mp_allreduce",
     "registry",
     "strict",
 ]

@@ -1,6 +1,7 @@
 """Row lookup."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,13 @@ from xfused.ops.checks import require_in_range, without_negatives
 def gather_rows(table: Tensor, index: Tensor) -> Tensor:
     """`table[index]` along dimension 0, bit for bit. A negative index is out of range."""
     return GatherRows.call(table, index)
+
+
+def summed_rows(op: type[Op], grad: Tensor, *args: Any) -> Tensor:
+    """A lookup's gradient. The CUDA kernel sums a repeated row in no fixed order."""
+    if grad.is_cuda and torch.are_deterministic_algorithms_enabled():
+        return op(grad, *args).decompose()
+    return op.call(grad, *args)
 
 
 class GatherRows(Op, name="gather_rows"):
@@ -68,7 +76,7 @@ class GatherRows(Op, name="gather_rows"):
     def backward(
         needed: frozenset[str], grads: Sequence[Tensor], index: Tensor, rows: int
     ) -> Gradients:
-        return {"table": GatherRowsGrad.call(grads[0], index, rows)}
+        return {"table": summed_rows(GatherRowsGrad, grads[0], index, rows)}
 
 
 class GatherRowsGrad(Op, name="gather_rows_grad"):
