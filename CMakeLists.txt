@@ -3,7 +3,8 @@ project(xfused LANGUAGES CXX)
 
 set(XFUSED_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc works)")
 set(XFUSED_INSTRUCTION_SETS "" CACHE STRING "CPU instruction sets to build; empty for all")
-option(XFUSED_EMULATOR "Build the CUDA kernels for the host shim, for the tests" OFF)
+option(XFUSED_EMULATOR "Build the tests' equipment: the CUDA emulator and the kernel server" OFF)
+option(XFUSED_BINDING "Build the Python extension; the kernel server needs none" ON)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -18,13 +19,15 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS ${backends}/cpu/*.cpp)
 file(GLOB cuda_sources CONFIGURE_DEPENDS ${backends}/cuda/*.cu)
 
 # The binding is the only Python extension. It loads kernel libraries through a C interface.
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
-                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_binding NOMINSIZE xfused/binding/module.cpp)
-target_include_directories(_binding PRIVATE xfused)
-install(TARGETS _binding LIBRARY DESTINATION xfused)
+if(XFUSED_BINDING)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_binding NOMINSIZE xfused/binding/module.cpp)
+  target_include_directories(_binding PRIVATE xfused)
+  install(TARGETS _binding LIBRARY DESTINATION xfused)
+endif()
 
 function(xfused_kernel_library name)
   add_library(${name} MODULE ${ARGN} ${backends}/native/exports.cpp)
@@ -88,4 +91,5 @@ endif()
 
 if(XFUSED_EMULATOR)
   add_subdirectory(tests/cuda_shim)
+  add_subdirectory(tests/kernel_server)
 endif()

@@ -7,6 +7,12 @@ NATIVE_SOURCES = $(shell find xfused tests -name '*.h' -o -name '*.cpp' -o -name
 # Installs the dependencies and points the environment at this checkout. `build` does the compiling.
 INSTALL := -m pip install --quiet -C wheel.cmake=false -C editable.mode=inplace -e
 
+CORES := $(shell getconf _NPROCESSORS_ONLN)
+SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+KERNELS_ONLY := PATH="$(abspath $(BIN)):$$PATH" cmake -G Ninja --log-level=WARNING \
+	-DXFUSED_BINDING=OFF -DXFUSED_CUDA=OFF -DXFUSED_EMULATOR=ON
+
+.PHONY: test-huge test-sanitized test-qemu
 .PHONY: demo test test-torch test-xla lint format build gpu-check clean
 
 demo: build
@@ -19,6 +25,21 @@ test-torch: build
 
 test-xla: build .venv-xla/installed
 	$(XLA_BIN)/python -m pytest -n 2 --device cpu,xla
+
+test-huge: build
+	$(BIN)/python -m pytest -m huge
+
+test-sanitized: build
+	$(KERNELS_ONLY) -B build/sanitized -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(SANITIZE)"
+	$(BIN)/ninja -C build/sanitized -j $(CORES)
+	$(BIN)/python -m pytest -n 2 --device sanitized
+
+# Needs Debian's qemu-user and g++-aarch64-linux-gnu.
+test-qemu: build
+	$(KERNELS_ONLY) -B build/arm -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(BIN)/ninja -C build/arm -j $(CORES) server xfused_cpu_baseline
+	$(BIN)/python -m pytest -n 2 --device qemu
 
 lint: .venv/installed
 	$(BIN)/ruff check .

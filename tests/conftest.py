@@ -18,7 +18,7 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
 import pytest
 import torch
 
-from tests.targets import Target, device_targets, other_instruction_sets
+from tests.targets import Target, device_targets, other_instruction_sets, remote_targets
 
 _passed = Counter()
 
@@ -38,11 +38,13 @@ def _required(config):
 
 
 def pytest_configure(config):
-    known = [target.name for target in (*device_targets(), *other_instruction_sets())]
+    targets = [*device_targets(), *other_instruction_sets(), *remote_targets()]
+    known = {target.name: target for target in targets}
+    known = {target.group: target for target in reversed(targets)} | known
     for name in _required(config):
         if name not in known:
             raise pytest.UsageError(f"expected devices among {', '.join(known)}; got {name!r}")
-        if absence := Target(name).absence():
+        if absence := known[name].absence():
             raise pytest.UsageError(f"the device {name} was named, but {absence}")
     if hasattr(config, "workerinput") and torch.get_num_threads() > 2:
         torch.set_num_threads(2)
@@ -50,14 +52,26 @@ def pytest_configure(config):
 
 def _is_chosen(target, config):
     chosen = config.getoption("device")
-    return not chosen or target.name in chosen or (target.instruction_set and "cpu" in chosen)
+    return not chosen or target.name in chosen or target.group in chosen
+
+
+def _is_listed(target, names):
+    return target.name in names or (target.group != "cpu" and target.group in names)
 
 
 def pytest_generate_tests(metafunc):
     for fixture in {"target", "any_target"}.intersection(metafunc.fixturenames):
         named = [mark.args for mark in metafunc.definition.iter_markers("only_on")]
-        targets = device_targets() + (other_instruction_sets() if fixture == "any_target" else [])
-        targets = [target for target in targets if all(target.name in only for only in named)]
+        targets = device_targets()
+        if fixture == "any_target":
+            remote = remote_targets() if metafunc.config.getoption("device") else []
+            targets += [*other_instruction_sets(), *remote]
+        targets = [
+            target
+            for target in targets
+            if all(_is_listed(target, only) for only in named)
+            and _is_chosen(target, metafunc.config)
+        ]
         metafunc.parametrize(fixture, targets, ids=str, indirect=True)
 
 
@@ -71,7 +85,8 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [
         item
         for item in items
-        if _is_chosen(_target_of(item), config)
+        if isinstance(_target_of(item), Target)
+        and _is_chosen(_target_of(item), config)
         and (with_huge or not item.get_closest_marker("huge"))
     ]
     for item in items:
@@ -100,7 +115,8 @@ def pytest_runtest_logreport(report):
 
 def _silent_devices(config):
     whole_run = not (hasattr(config, "workerinput") or config.option.collectonly)
-    return [name for name in _required(config) if whole_run and not _passed[name]]
+    ran = {*_passed, *(target.group for target in remote_targets() if target.name in _passed)}
+    return [name for name in _required(config) if whole_run and name not in ran]
 
 
 def pytest_sessionfinish(session):

@@ -1,21 +1,19 @@
 """The places where a test can run an op: real devices, and other kernels on the CPU device."""
 
 import functools
-import os
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.kernel_server.client import RemoteLibrary
 from xfused import registry
+from xfused._binding import supported_instruction_sets
 from xfused.backends import cpu
 from xfused.backends.native.library import Library
 
 ROOT = Path(__file__).parent.parent
-EMULATOR = Path(
-    os.environ.get(
-        "XFUSED_EMULATOR", ROOT / "build/native/tests/cuda_shim/libxfused_cuda_emulated.so"
-    )
-)
+EMULATOR_FILE = "tests/cuda_shim/libxfused_cuda_emulated.so"
+EMULATOR = ROOT / "build/native" / EMULATOR_FILE
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512_bf16")
 
 
@@ -44,6 +42,11 @@ class Target:
 
     def __str__(self):
         return self.name
+
+    @property
+    def group(self):
+        """The name in --device that chooses it, besides its own."""
+        return "cpu" if self.instruction_set else self.name
 
     @property
     def device(self):
@@ -80,6 +83,47 @@ class Target:
     @functools.cache  # noqa: B019
     def _library(self):
         return EmulatedCuda(EMULATOR) if self.is_emulated else cpu.CpuLibrary(self.instruction_set)
+
+
+@dataclass(frozen=True)
+class RemoteTarget(Target):
+    """Kernels in another process: built with sanitizers, or for a processor that QEMU emulates."""
+
+    build: str
+    library: str
+    launcher: tuple[str, ...] = ()
+    needs: str | None = None  # an instruction set
+    device = "cpu"
+
+    @property
+    def group(self):
+        return self.name.partition("-")[0]
+
+    @functools.cache  # noqa: B019
+    def absence(self):
+        if self.needs not in (None, *supported_instruction_sets()):
+            return f"this processor lacks {self.needs}"
+        return ""
+
+    @functools.cache  # noqa: B019
+    def _library(self):
+        folder = ROOT / "build" / self.build
+        command = [*self.launcher, folder / "tests/kernel_server/server", folder / self.library]
+        return RemoteLibrary(command, is_cuda=self.library == EMULATOR_FILE)
+
+
+def remote_targets():
+    """They run only when their group is named: `make test-sanitized` and `make test-qemu`."""
+    baseline = "libxfused_cpu_baseline.so"
+    return [
+        *(
+            RemoteTarget(f"sanitized-{name}", "sanitized", f"libxfused_cpu_{name}.so", needs=name)
+            for name in INSTRUCTION_SETS
+        ),
+        RemoteTarget("sanitized-cuda", "sanitized", EMULATOR_FILE),
+        RemoteTarget("qemu-arm", "arm", baseline, ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")),
+        RemoteTarget("qemu-sse2", "native", baseline, ("qemu-x86_64", "-cpu", "qemu64")),
+    ]
 
 
 def device_targets():

@@ -8,7 +8,9 @@ from tests.params import each_sample, kernel_forced
 from xfused.testing.case import tensors_in
 from xfused.testing.verify import check_gradients, check_values, differentiable_inputs
 
-pytestmark = pytest.mark.only_on("cpu", "cpu-avx2", "cuda", "cuda-emulated")
+pytestmark = pytest.mark.only_on(
+    "cpu", "cpu-avx2", "cuda", "cuda-emulated", "sanitized", "qemu-arm"
+)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

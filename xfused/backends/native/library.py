@@ -13,7 +13,14 @@ from torch import Tensor
 
 from xfused import registry
 from xfused.backends.native import planners
-from xfused.backends.native.plan import DTYPE_CODES, PLANNERS, TORCH_KERNELS, Recorder, record
+from xfused.backends.native.plan import (
+    DTYPE_CODES,
+    PLANNERS,
+    TORCH_KERNELS,
+    Recorder,
+    Recording,
+    record,
+)
 
 
 class _Entry(ctypes.Structure):
@@ -79,5 +86,25 @@ class Library:
     def _prepare(
         self, planner: Callable[..., None], call: Any, destinations: tuple[Tensor, ...]
     ) -> Callable[[tuple[Any, ...]], Any]:
-        self.check_device(call.main.device)
-        return record(Recorder(self, call.main.device), planner, call, destinations)
+        device = call.main.device
+        self.check_device(device)
+        return self.replay(record(Recorder(self, device), planner, call, destinations), device)
+
+    def replay(
+        self, recording: Recording, device: torch.device
+    ) -> Callable[[tuple[Any, ...]], Any]:
+        from xfused._binding import Plan
+
+        plan = Plan(
+            recording.op,
+            recording.arguments,
+            recording.allocators,
+            recording.results,
+            recording.single,
+            device.index or 0,
+            self.stream(device),
+            self.threads(recording.elements),
+        )
+        for launch in recording.launches:
+            plan.add_launch(*launch)
+        return plan.run

@@ -5,7 +5,7 @@ later calls, and hands the views to `Recorder.launch`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -107,11 +107,21 @@ class Recorder:
         raise AssertionError("a planner may only take views; this tensor is a copy")
 
 
+class Recording(NamedTuple):
+    """Slots number the call's arguments and destinations, then what the allocators make."""
+
+    op: str
+    arguments: int
+    allocators: tuple[Callable[[], Tensor], ...]
+    launches: list[tuple[int, list[Any], tuple[float, ...]]]  # function, operands, scalars
+    results: list[int]
+    single: bool  # the op returns a tensor, not a tuple
+    elements: int  # in the largest operand
+
+
 def record(
     recorder: Recorder, plan: Callable[..., None], call: Op, destinations: tuple[Tensor, ...]
-) -> Callable[[tuple[Any, ...]], Any]:
-    from xfused._binding import Plan
-
+) -> Recording:
     for name, tensor in call.tensors().items():
         if not has_address(tensor):
             raise Refusal(f"{name} has no memory of its own")
@@ -122,18 +132,8 @@ def record(
     outputs = outputs or tuple(map(recorder.allocated, as_tuple(model)))
     single = isinstance(model, Tensor)
     plan(recorder, meta_call, outputs[0] if single else outputs)
-
-    library, device = recorder.library, recorder.device
-    replay = Plan(
-        call.name,
-        arguments,
-        tuple(recorder.allocators),
-        [recorder.slot_of(output) for output in outputs],
-        single,
-        device.index or 0,
-        library.stream(device),
-        library.threads(recorder.elements),
+    results = [recorder.slot_of(output) for output in outputs]
+    allocators = tuple(recorder.allocators)
+    return Recording(
+        call.name, arguments, allocators, recorder.launches, results, single, recorder.elements
     )
-    for launch in recorder.launches:
-        replay.add_launch(*launch)
-    return replay.run
