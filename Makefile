@@ -13,12 +13,12 @@ KERNELS_ONLY := PATH="$(abspath $(BIN)):$$PATH" cmake -G Ninja --log-level=WARNI
 	-DXFUSED_BINDING=OFF -DXFUSED_CUDA=OFF -DXFUSED_EMULATOR=ON
 
 .PHONY: test-huge test-sanitized test-qemu
-.PHONY: demo test test-torch test-xla lint format build gpu-check clean
+.PHONY: demo test test-torch test-xla test-package lint format build gpu-check clean
 
 demo: build
 	$(BIN)/python -m xfused demo
 
-test: lint test-torch test-xla
+test: lint test-torch test-xla test-package
 
 test-torch: build
 	$(BIN)/python -m pytest -n 2 --require-device cpu,cuda-emulated
@@ -40,6 +40,10 @@ test-qemu: build
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	$(BIN)/ninja -C build/arm -j $(CORES) server xfused_cpu_baseline
 	$(BIN)/python -m pytest -n 2 --device qemu
+
+# Builds and installs the package several times over; ccache makes the repeats quick.
+test-package: build .venv-xla/installed
+	$(BIN)/python -m pytest -m package
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -81,13 +81,13 @@ def _target_of(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    with_huge = "huge" in config.getoption("markexpr")
+    unasked = [name for name in ("huge", "package") if name not in config.getoption("markexpr")]
     items[:] = [
         item
         for item in items
         if isinstance(_target_of(item), Target)
         and _is_chosen(_target_of(item), config)
-        and (with_huge or not item.get_closest_marker("huge"))
+        and not any(map(item.get_closest_marker, unasked))
     ]
     for item in items:
         target = _target_of(item)

@@ -19,7 +19,7 @@ def gather_rows(table: Tensor, index: Tensor) -> Tensor:
 def summed_rows(op: type[Op], grad: Tensor, *args: Any) -> Tensor:
     """A lookup's gradient. The CUDA kernel sums a repeated row in no fixed order."""
     if grad.is_cuda and torch.are_deterministic_algorithms_enabled():
-        return op(grad, *args).decompose()
+        return op(grad, *args).decompose()  # type: ignore[call-arg]
     return op.call(grad, *args)
 
 

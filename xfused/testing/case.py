@@ -22,6 +22,8 @@ class Draw:
         if dtype.is_floating_point:
             wide = torch.float64 if dtype == torch.float64 else torch.float32
             return torch.randn(shape, generator=self.generator, dtype=wide).to(dtype)
+        if dtype.is_complex:
+            return torch.randn(shape, generator=self.generator, dtype=dtype)
         if dtype == torch.bool:
             return self.integers(2, *shape).bool()
         return torch.randint(-100, 100, shape, generator=self.generator).to(dtype)
