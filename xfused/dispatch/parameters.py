@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from xfused.dispatch.watchers import has_lost_its_memory
 from xfused.dtypes import FLOATS, INDICES, as_dtype, dtype_name
 
 FloatTensor = Annotated[Tensor, "float"]
@@ -132,6 +133,8 @@ def check_tensors(op: str, parameters: tuple[Parameter, ...], args: tuple[Any, .
         if value.layout != torch.strided or value.is_nested:
             got = "a nested one" if value.is_nested else value.layout
             raise TypeError(f"{op}: expected {name} to be a dense tensor, got {got}")
+        if has_lost_its_memory(value):  # PyTorch's own arithmetic would crash on it
+            raise ValueError(f"{op}: expected {name} to have memory, got a storage of size 0")
         if kind.dtypes and value.dtype not in kind.dtypes:
             raise TypeError(
                 f"{op}: expected {name} to be {one_of(kind.dtypes)}, got {dtype_name(value.dtype)}"

@@ -49,6 +49,8 @@ def needs_primitives(tensors: Iterable[Tensor]) -> str:
     for tensor in tensors:
         if type(tensor) not in _KNOWN_TYPES:
             return f"{type(tensor).__name__} is a tensor subclass"
+        if torch._C._functorch.is_legacy_batchedtensor(tensor):
+            return "gradients are batched"
         if _forward_ad_is_on() and forward_ad.unpack_dual(tensor).tangent is not None:
             return "an input has a forward-mode tangent"
     return ""
@@ -56,6 +58,15 @@ def needs_primitives(tensors: Iterable[Tensor]) -> str:
 
 def has_address(tensor: Tensor) -> bool:
     return tensor.device.type != "xla" and signature((tensor,), False, "", ()) is not None
+
+
+def has_lost_its_memory(tensor: Tensor) -> bool:
+    """Whether its storage was resized to nothing, as sharding wrappers do between uses."""
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and (tensor.is_cpu or tensor.is_cuda)
+    if not plain or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    stored = torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+    return stored and tensor.numel() != 0 and tensor.untyped_storage().nbytes() == 0
 
 
 def has_host_values(tensor: Tensor) -> bool:
