@@ -9,7 +9,14 @@ from xfused import backends, integrations, registry
 from xfused.dtypes import is_half_dtype
 from xfused.memory import empty_cache
 from xfused.ops.collectives import c_identity, mp_allreduce
+from xfused.ops.elementwise import (
+    fused_elementwise_add,
+    fused_elementwise_div,
+    fused_elementwise_mul,
+    fused_elementwise_sub,
+)
 from xfused.ops.embedding import c_embedding
+from xfused.ops.gated import geglu, silu, swiglu
 from xfused.ops.gather import gather_rows
 from xfused.ops.rope import fused_rope
 from xfused.ops.rotary_tables import fused_get_rotary_embedding
@@ -26,12 +33,19 @@ __all__ = [
     "disable_kernels",
     "empty_cache",
     "explain",
+    "fused_elementwise_add",
+    "fused_elementwise_div",
+    "fused_elementwise_mul",
+    "fused_elementwise_sub",
     "fused_get_rotary_embedding",
     "fused_rope",
     "gather_rows",
+    "geglu",
     "integrations",
     "is_half_dtype",
     "mp_allreduce",
     "registry",
+    "silu",
     "strict",
+    "swiglu",
 ]

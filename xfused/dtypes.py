@@ -1,8 +1,10 @@
 """Groups of dtypes, their names, and the rule that half types are computed in float32."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
@@ -35,3 +37,9 @@ def is_half_dtype(dtype: Any) -> bool:
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype that a decomposition works in before it rounds, once, to `dtype`."""
     return torch.float32 if is_half_dtype(dtype) else dtype
+
+
+def rounding_once(function: Callable[..., Tensor], main: Tensor, *others: Tensor) -> Tensor:
+    """Calls `function` on the tensors in `main`'s compute dtype; the result has `main`'s dtype."""
+    working = compute_dtype(main.dtype)
+    return function(*[tensor.to(working) for tensor in (main, *others)]).to(main.dtype)

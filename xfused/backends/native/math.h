@@ -2,7 +2,6 @@
 // Include the backend's header first: it supplies mul_add and the intrinsics.
 #pragma once
 
-#include <cstddef>
 #include <limits>
 
 #include "native/number.h"
@@ -104,6 +103,85 @@ template <class V>
 XFUSED_INLINE V exp(V x) {
   if constexpr (kIsScalar<V>) return std::exp(x);
   else return exp_of_nonpositive(at_most(x, kIsSingle<V> ? 89 : 710));
+}
+
+template <class V>
+XFUSED_INLINE V magnitude(V x) {
+  return bit_cast<V>(bit_cast<Bits<V>>(x) & (~Word<Lane<V>>{0} >> 1));
+}
+
+template <class V>
+XFUSED_INLINE V square_root(V x) {
+  if constexpr (kIsScalar<V>) {
+    return std::sqrt(x);
+  } else {
+#ifdef XFUSED_X86
+    if constexpr (kIsSingle<V>) return XFUSED_X86(sqrt, ps)(x);
+    else return XFUSED_X86(sqrt, pd)(x);
+#else
+    for (unsigned lane = 0; lane < sizeof(V) / sizeof(x[0]); ++lane) x[lane] = std::sqrt(x[lane]);
+    return x;
+#endif
+  }
+}
+
+// 1 / x for x >= 1. A GPU's exact division costs several times as much as this, which is 1 ulp off.
+template <class V>
+XFUSED_INLINE V reciprocal(V x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (kIsSingle<V>) return __fdividef(1, x);
+#endif
+  return 1 / x;
+}
+
+// Within 2 ulp.
+template <class V>
+XFUSED_INLINE V hyperbolic_tangent(V x) {
+  const V size = magnitude(x), x2 = x * x;
+  V series;
+  if constexpr (kIsSingle<V>) {
+    series = polynomial(x2, -0.333332807, 0.133314416, -0.0537397042, 0.0206390545, -0.00570494961);
+  } else {
+    series = polynomial(x2, -0.3333333333333333, 0.13333333333333042, -0.05396825396789699,
+                        0.021869488519008305, -0.008863235103240878, 0.0035921217511549622,
+                        -0.0014557754120478055, 0.0005896606577757043, -0.0002375906496055562,
+                        9.257116129556769e-05, -3.12011014257974e-05, 6.485163482793113e-06);
+  }
+  const V small = mul_add(size * x2, series, size);
+  const V large = 1 - 2 * reciprocal(exp(size + size) + 1);
+  const Bits<V> sign = bit_cast<Bits<V>>(x) ^ bit_cast<Bits<V>>(size);
+  return bit_cast<V>(bit_cast<Bits<V>>(size < Lane<V>(0.625) ? small : large) | sign);
+}
+
+template <class V>
+struct Normal {
+  V cdf, density;
+};
+
+// The standard normal distribution. Its cdf is (1 + erf(x / sqrt 2)) / 2, but is computed as the
+// density times a fit of their ratio, so that the lower tail does not cancel to nothing.
+template <class V>
+XFUSED_INLINE Normal<V> standard_normal(V x) {
+  const V size = magnitude(x);
+  const V bell = exp_of_nonpositive(x * Lane<V>(-0.5) * x);
+  V ratio;
+  if constexpr (kIsSingle<V>) {
+    const V t = reciprocal(size + 2.5f);
+    ratio = t * polynomial(t, 0.399181634, 0.985026896, 2.35602641, 0.253450781, 21.7399597,
+                           -85.024147, 114.805489, -56.4675751);
+  } else {
+    const V t = reciprocal(size + 5);
+    ratio = t * polynomial(mul_add(t, splat<V>(-10), splat<V>(1)), 0.769193049750063,
+                           -0.6653825028900567, 0.49530561596997413, -0.3135331566712971,
+                           0.1650203661705007, -0.06911863870647982, 0.020795066797569855,
+                           -0.002993376769094473, -0.0007978693748911934, 0.000544899062695852,
+                           -5.937586616736071e-05, -4.9762853165030135e-05, 1.668170360977268e-05,
+                           3.981182741532577e-06, -2.7703209441469523e-06, -3.374965203524632e-07,
+                           4.3443907263764586e-07, 4.375841598285575e-08, -6.667529339227571e-08,
+                           -1.0618274174239376e-08, 7.630410417873182e-09, 2.224938767716443e-09);
+  }
+  const V tail = ratio * bell;
+  return {x < 0 ? tail : 1 - tail, bell * Lane<V>(0.39894228040143267794)};
 }
 
 }  // namespace xfused

@@ -1,0 +1,92 @@
+// How a CPU kernel reaches its activation: inlined for those that transformers use most, and
+// through a pointer, once per batch, for the rest. That keeps the instances of each loop few.
+#pragma once
+
+#include "cpu/batch.h"
+
+namespace xfused::pointwise {
+
+template <Activation Kind, bool Backward, class A>
+struct InlineActivator {
+  explicit InlineActivator(const Formula<A>&) {}
+
+  XFUSED_INLINE void operator()(VecBatch<A>& z, VecBatch<A>& grad) const {
+    activate_batch<Kind, Backward>(z, grad, 0, 0);
+  }
+};
+
+template <bool Backward, class A>
+class IndirectActivator {
+ public:
+  explicit IndirectActivator(const Formula<A>& formula)
+      : alpha_(formula.alpha), beta_(formula.beta) {
+    function_ =
+        with_activation(formula.kind, [](auto kind) { return &run<decltype(kind)::value>; });
+  }
+
+  // The copies let the caller keep its own batches in registers.
+  XFUSED_INLINE void operator()(VecBatch<A>& z, VecBatch<A>& grad) const {
+    Single values[kBatchVectors], grads[kBatchVectors];
+    XFUSED_EACH(i, kBatchVectors) {
+      values[i][0] = z[i];
+      if constexpr (Backward) grads[i][0] = grad[i];
+    }
+    function_(values, grads, alpha_, beta_);
+    XFUSED_EACH(i, kBatchVectors) {
+      z[i] = values[i][0];
+      if constexpr (Backward) grad[i] = grads[i][0];
+    }
+  }
+
+ private:
+  using Single = Batch<Vec<A>, 1>;
+
+  template <Activation Kind>
+  static void run(Single* z, Single* grad, A alpha, A beta) {
+    for (int i = 0; i < kBatchVectors; ++i) {
+      activate_batch<Kind, Backward>(z[i], grad[i], alpha, beta);
+    }
+  }
+
+  void (*function_)(Single*, Single*, A, A);
+  A alpha_, beta_;
+};
+
+// Returns choose(activator).
+template <class T, bool Backward, class Choose>
+auto with_activator(const Formula<Working<T>>& formula, Choose&& choose) {
+  using A = Working<T>;
+  if constexpr (kIsExact<T>) {
+    return choose(InlineActivator<Activation::kIdentity, Backward, A>(formula));
+  } else {
+    return with_activation(formula.kind, [&](auto constant) {
+      constexpr Activation kind = decltype(constant)::value;
+      // The baseline library serves few machines, and would take the longest to compile.
+      constexpr bool tuned = kVectorBytes > 16 && std::is_same_v<A, float> && !kIsQuantized<T>;
+      if constexpr (kind <= (tuned ? Activation::kGeluTanh : Activation::kRelu)) {
+        return choose(InlineActivator<kind, Backward, A>(formula));
+      } else {
+        return choose(IndirectActivator<Backward, A>(formula));
+      }
+    });
+  }
+}
+
+// For threads_for: the activations past relu cost about as much again as the traffic.
+inline int64_t weighted_bytes(Activation kind, int64_t bytes) {
+  return kind > Activation::kRelu ? 2 * bytes : bytes;
+}
+
+// The traffic of a call. Broadcast operands stay in the cache.
+template <class T, int K>
+int64_t bytes_moved(const Rows<K>& rows) {
+  int streams = 0;
+  for (int k = 0; k < K; ++k) {
+    bool broadcast = rows.step[k] == 0;
+    for (int dim = 0; dim < rows.outer_rank; ++dim) broadcast |= rows.stride[dim][k] == 0;
+    streams += !broadcast;
+  }
+  return streams * sizeof(T) * rows.count * rows.width;
+}
+
+}  // namespace xfused::pointwise

@@ -1,0 +1,205 @@
+// Moves batches of vectors between registers and the rows of an elementwise op. Whole batches of
+// adjacent elements in the kernel's own type are inlined; one function serves everything else.
+#pragma once
+
+#include "cpu/parallel.h"
+#include "native/elementwise.h"
+
+namespace xfused::pointwise {
+
+constexpr int kBatchVectors = 4;
+
+// Shorter rows would spend too many of their cache lines on ragged ends.
+constexpr int64_t kStreamedWidth = 512;
+
+template <class T>
+using VecBatch = Batch<Vec<Working<T>>, kBatchVectors>;
+template <class T>
+constexpr int kBatchElements = kBatchVectors * kLanes<Working<T>>;
+
+// The elements that fill one vector of A, as they are stored.
+template <class Element, class A>
+using StoredFor = Vector<Word<Element>, kLanes<A>>;
+
+template <class A, class Element>
+XFUSED_INLINE Vec<A> to_working(StoredFor<Element, A> stored) {
+  if constexpr (kIsQuantized<Element>) {
+    [[maybe_unused]] constexpr bool is_signed = std::is_signed_v<Element>;
+#if defined(__AVX512F__)
+    const auto bytes = (__m128i)stored;
+    return _mm512_cvtepi32_ps(is_signed ? _mm512_cvtepi8_epi32(bytes)
+                                        : _mm512_cvtepu8_epi32(bytes));
+#elif defined(__AVX2__)
+    const __m128i bytes = _mm_cvtsi64_si128(bit_cast<int64_t>(stored));
+    return _mm256_cvtepi32_ps(is_signed ? _mm256_cvtepi8_epi32(bytes)
+                                        : _mm256_cvtepu8_epi32(bytes));
+#else
+    return __builtin_convertvector((Vector<Element, kLanes<A>>)stored, Vec<A>);
+#endif
+  } else {
+    if constexpr (kIsExact<Element>) return bit_cast<Vec<A>>(stored);
+    else return widen<Element>(stored);
+  }
+}
+
+template <class Element, class V>
+XFUSED_INLINE StoredFor<Element, Lane<V>> from_working(V value) {
+  using S = StoredFor<Element, Lane<V>>;
+  if constexpr (kIsQuantized<Element>) {
+#if defined(__AVX512F__)
+    return (S)_mm512_cvtepi32_epi8((__m512i)quantize<Element>(value));
+#else
+    return __builtin_convertvector(low_halves(quantize<Element>(value) & 0xFF), S);
+#endif
+  } else if constexpr (kIsExact<Element>) {
+    return bit_cast<S>(value);
+  } else {
+    return narrow<Element>(value);
+  }
+}
+
+template <class A, class Element>
+XFUSED_INLINE A element_as(const Element* element) {
+  if constexpr (std::is_integral_v<Element>) return static_cast<A>(*element);
+  else return static_cast<A>(widen_one(element));
+}
+
+// Part of a row of one tensor, for a kernel whose result is T.
+template <class T>
+class Strip {
+ public:
+  using A = Working<T>;
+
+  // An absent tensor reads as `absent`.
+  template <int K>
+  XFUSED_INLINE Strip(const Rows<K>& rows, int k, int64_t row_offset, int64_t column, A absent = 0)
+      : data_(rows.data[k]),
+        offset_(row_offset + column * rows.step[k]),
+        step_(rows.step[k]),
+        dtype_(rows.dtype[k]),
+        plain_(dtype_ == kDTypeOf<T> && step_ == 1),
+        constant_(absent) {
+    if (rows.has(k) && step_ == 0) constant_ = first(data_, dtype_, offset_);
+  }
+
+  XFUSED_INLINE explicit operator bool() const { return dtype_ != DType::kAbsent; }
+
+  // Stores past the cache, from element `at`, if a cache line starts there.
+  XFUSED_INLINE void stream_from(int64_t at) {
+    streaming_ = plain_ && reinterpret_cast<uintptr_t>(elements() + at) % kCacheLineBytes == 0;
+  }
+
+  XFUSED_INLINE int elements_before_line() const {
+    return plain_ ? -reinterpret_cast<uintptr_t>(elements()) % kCacheLineBytes / sizeof(T) : 0;
+  }
+
+  XFUSED_INLINE VecBatch<T> load(int64_t at, int count) const {
+    VecBatch<T> batch;
+    if (__builtin_expect(plain_ && count == kBatchElements<T>, 1)) {
+      const Span<const T> span{elements() + at};
+      XFUSED_EACH(i, kBatchVectors) {
+        batch[i] = to_working<A, T>(load_stored<StoredFor<T, A>>(span, Whole{i * kLanes<A>}));
+      }
+    } else if (step_ == 0) {
+      XFUSED_EACH(i, kBatchVectors) batch[i] = splat<Vec<A>>(constant_);
+    } else {
+      VecBatch<T> spilled;
+      load_any(data_, dtype_, offset_ + at * step_, step_, count, spilled);
+      XFUSED_EACH(i, kBatchVectors) batch[i] = spilled[i];
+    }
+    return batch;
+  }
+
+  XFUSED_INLINE void store(int64_t at, int count, const VecBatch<T>& batch) const {
+    if (__builtin_expect(plain_ && count == kBatchElements<T>, 1)) {
+      Batch<StoredFor<T, A>, kBatchVectors> stored;
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        XFUSED_EACH(i, kBatchVectors / 2) {
+          const auto both = narrow<T>(batch[2 * i], batch[2 * i + 1]);
+          stored[2 * i] = both.first, stored[2 * i + 1] = both.second;
+        }
+      } else {
+        XFUSED_EACH(i, kBatchVectors) stored[i] = from_working<T>(batch[i]);
+      }
+      const Span<T> span{elements() + at, 1, streaming_};
+      XFUSED_EACH(i, kBatchVectors) store_stored(span, Whole{i * kLanes<A>}, stored[i]);
+    } else {
+      VecBatch<T> spilled;
+      XFUSED_EACH(i, kBatchVectors) spilled[i] = batch[i];
+      store_any(data_, dtype_, offset_ + at * step_, step_, count, spilled);
+    }
+  }
+
+ private:
+  XFUSED_INLINE T* elements() const { return reinterpret_cast<T*>(data_) + offset_; }
+
+  __attribute__((noinline)) static A first(const char* data, DType dtype, int64_t offset) {
+    A value;
+    with_operand_type<T>(dtype, [&](auto type) {
+      value = element_as<A>(reinterpret_cast<const decltype(type)*>(data) + offset);
+    });
+    return value;
+  }
+
+  // Lanes past `count` are 0.
+  __attribute__((noinline)) static void load_any(const char* data, DType dtype, int64_t offset,
+                                                 int64_t step, int count, VecBatch<T>& batch) {
+    XFUSED_EACH(i, kBatchVectors) batch[i] = Vec<A>{};
+    with_operand_type<T>(dtype, [&](auto type) {
+      using Element = decltype(type);
+      const Span<const Element> span{reinterpret_cast<const Element*>(data) + offset, step};
+      if constexpr (std::is_same_v<Working<Element>, A>) {
+        for_each_vector<A>(count, step == 1, [&](auto lanes) XFUSED_LAMBDA {
+          batch[lanes.at / kLanes<A>] =
+              to_working<A, Element>(load_stored<StoredFor<Element, A>>(span, lanes));
+        });
+      } else {
+        for (int at = 0; at < count; ++at) {
+          batch[at / kLanes<A>][at % kLanes<A>] = element_as<A>(span.data + at * step);
+        }
+      }
+    });
+  }
+
+  __attribute__((noinline)) static void store_any(char* data, DType dtype, int64_t offset,
+                                                  int64_t step, int count,
+                                                  const VecBatch<T>& batch) {
+    with_operand_type<T>(dtype, [&](auto type) {
+      using Element = decltype(type);
+      using Near = Working<Element>;
+      const Span<Element> span{reinterpret_cast<Element*>(data) + offset, step};
+      for_each_vector<Near>(count, step == 1, [&](auto lanes) XFUSED_LAMBDA {
+        Vec<Near> value{};
+        if constexpr (std::is_same_v<Near, A>) {
+          value = batch[lanes.at / kLanes<A>];
+        } else {
+          for (int at = lanes.at; at < lesser<int>(count, lanes.at + kLanes<Near>); ++at) {
+            value[at - lanes.at] = static_cast<Near>(batch[at / kLanes<A>][at % kLanes<A>]);
+          }
+        }
+        store_stored(span, lanes, from_working<Element>(value));
+      });
+    });
+  }
+
+  char* data_;
+  int64_t offset_, step_;
+  DType dtype_;
+  bool plain_, streaming_ = false;
+  A constant_;
+};
+
+// Calls body(at, count) on batches that cover [0, width). The first `head` elements, if any, are
+// kept apart from the rest.
+template <class T, class Body>
+XFUSED_INLINE void for_each_batch(int64_t width, int64_t head, Body&& body) {
+  for (int64_t at = 0, end = head ? lesser(head, width) : width; at < width; end = width) {
+    while (at < end) {
+      const int count = static_cast<int>(lesser<int64_t>(kBatchElements<T>, end - at));
+      body(at, count);
+      at += count;
+    }
+  }
+}
+
+}  // namespace xfused::pointwise

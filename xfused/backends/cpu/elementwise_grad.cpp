@@ -1,0 +1,143 @@
+// The backward pass of the elementwise ops and the gated activations.
+#include "cpu/activator.h"
+
+namespace xfused::pointwise {
+namespace {
+
+// One tile's running sums: a sum per column, or a single batch that all columns add to.
+template <class T>
+class TileSums {
+  using A = Working<T>;
+  static constexpr int kElements = kBatchElements<T>;
+
+ public:
+  XFUSED_INLINE TileSums(A* buffer, bool sums_columns, int64_t columns)
+      : sums_(buffer), column_mask_(sums_columns ? 0 : -1) {
+    if (sums_) memset(sums_, 0, ((columns & column_mask_) + kElements) * sizeof(A));
+  }
+
+  XFUSED_INLINE void add(int64_t at, int count, VecBatch<T> terms) const {
+    if (count < kElements) {  // the lanes past the end hold anything, even NaN
+      Vec<A> position;
+      XFUSED_EACH(lane, kLanes<A>) position[lane] = lane;
+      XFUSED_EACH(i, kBatchVectors) {
+        terms[i] = position < static_cast<A>(count - i * kLanes<A>) ? terms[i] : Vec<A>{};
+      }
+    }
+    const Span<A> span{sums_ + (at & column_mask_)};
+    XFUSED_EACH(i, kBatchVectors) {
+      const Whole lanes{i * kLanes<A>};
+      store(span, lanes, load(span, lanes) + terms[i]);
+    }
+  }
+
+  __attribute__((noinline)) static void finish(const ElementwiseGradArgs<A>& args, const Tile& tile,
+                                               A* sums) {
+    int64_t columns = tile.columns;
+    if (args.sums_columns()) {
+      XFUSED_UNROLL
+      for (int half = kElements / 2; half > 0; half /= 2) {
+        for (int at = 0; at < half; ++at) sums[at] += sums[at + half];
+      }
+      columns = 1;
+    }
+    const int64_t offset = args.rows.offsets(tile.first_row).of[kSums];
+    const Strip<T> out(args.rows, kSums, offset + tile.split * args.split_stride,
+                       tile.first_column);
+    for_each_batch<T>(columns, 0, [&](int64_t at, int count) XFUSED_LAMBDA {
+      VecBatch<T> batch;
+      XFUSED_EACH(i, kBatchVectors) batch[i] = load(Span<A>{sums + at}, Whole{i * kLanes<A>});
+      out.store(at, count, batch);
+    });
+  }
+
+ private:
+  A* sums_;
+  int64_t column_mask_;
+};
+
+template <class T, class Activator>
+void backward_tiles(const ElementwiseGradArgs<Working<T>>& args, bool streaming, int64_t begin,
+                    int64_t end) {
+  using A = Working<T>;
+  const Rows<6>& rows = args.rows;
+  const auto formula = args.formula;
+  const Activator activator(formula);
+  const bool sums_x = args.sums_x;
+  A* const buffer = rows.has(kSums) ? scratch<A>(args.tile_columns + kBatchElements<T>) : nullptr;
+  for (int64_t index = begin; index < end; ++index) {
+    const Tile tile = args.tile(index);
+    const TileSums<T> sums(buffer, args.sums_columns(), tile.columns);
+    for (int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
+      const auto offsets = rows.offsets(row);
+      const auto strip = [&](int k, A absent) XFUSED_LAMBDA {
+        return Strip<T>(rows, k, offsets.of[k], tile.first_column, absent);
+      };
+      const Strip<T> grad = strip(kResult, 0), x = strip(kX, 0), y = strip(kY, formula.number);
+      Strip<T> dx = strip(kDx, 0), dy = strip(kDy, 0);
+      const int head = !streaming ? 0 : dx ? dx.elements_before_line() : dy.elements_before_line();
+      if (streaming) dx.stream_from(head), dy.stream_from(head);
+      for_each_batch<T>(tile.columns, head, [&](int64_t at, int count) XFUSED_LAMBDA {
+        VecBatch<T> of_x = x.load(at, count), of_y = y.load(at, count);
+        formula.backward(grad.load(at, count), of_x, of_y, activator);
+        if (dx) dx.store(at, count, of_x);
+        if (dy) dy.store(at, count, of_y);
+        if (buffer) {
+          if (sums_x) of_y = of_x;
+          sums.add(at, count, of_y);
+        }
+      });
+    }
+    if (buffer) TileSums<T>::finish(args, tile, buffer);
+  }
+}
+
+template <class T>
+void elementwise_grad(Arguments& in) {
+  const ElementwiseGradArgs<Working<T>> args(in);
+  const int64_t bytes = bytes_moved<T>(args.rows);
+  const bool streaming = should_stream(bytes) && args.rows.width >= kStreamedWidth;
+  const auto run = with_activator<T, true>(
+      args.formula, [](auto activator) { return &backward_tiles<T, decltype(activator)>; });
+  parallel_for(threads_for(in.launch, weighted_bytes(args.formula.kind, bytes)), args.tiles(),
+               [&](int64_t begin, int64_t end) { run(args, streaming, begin, end); });
+}
+
+// T is the type of the result, and A that of the partial sums.
+template <class T, class A>
+void sum_split_range(const SumSplitsArgs& args, int64_t begin, int64_t end) {
+  constexpr int block = 256;
+  for (; begin < end; begin += block) {
+    const int count = static_cast<int>(lesser<int64_t>(block, end - begin));
+    Vec<double> sums[block / kLanes<double>] = {};
+    using Terms = Vector<A, kLanes<double>>;
+    for (int64_t split = 0; split < args.partials.shape[0]; ++split) {
+      const Span<const A> terms{args.partials.at<A>(split, begin)};
+      for_each_vector<double>(count, true, [&](auto lanes) XFUSED_LAMBDA {
+        sums[lanes.at / kLanes<double>] +=
+            __builtin_convertvector(load_stored<Terms>(terms, lanes), Vec<double>);
+      });
+    }
+    Compute<T> rounded[block];
+    for (int at = 0; at < block; ++at) rounded[at] = sums[at / kLanes<double>][at % kLanes<double>];
+    for_each_vector<Compute<T>>(count, true, [&](auto lanes) XFUSED_LAMBDA {
+      store(Span<T>{args.out.at<T>(begin)}, lanes, load(Span<Compute<T>>{rounded}, lanes));
+    });
+  }
+}
+
+template <class T>
+void sum_splits(Arguments& in) {
+  const SumSplitsArgs args(in);
+  const auto run = args.partials.dtype == DType::kFloat32 ? sum_split_range<T, float>
+                                                          : sum_split_range<T, double>;
+  const int64_t count = args.out.shape[0], bytes = sizeof(float) * args.partials.shape[0] * count;
+  parallel_for(threads_for(in.launch, bytes), count,
+               [&](int64_t begin, int64_t end) { run(args, begin, end); });
+}
+
+XFUSED_REGISTER_KERNEL(elementwise_grad, XFUSED_FLOATS);
+XFUSED_REGISTER_KERNEL(sum_splits, XFUSED_FLOATS);
+
+}  // namespace
+}  // namespace xfused::pointwise
