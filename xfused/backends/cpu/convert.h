@@ -84,13 +84,14 @@ template <class T>
 XFUSED_INLINE std::pair<Stored<T>, Stored<T>> narrow(Vec<Compute<T>> a, Vec<Compute<T>> b) {
 #if defined(__AVX512BF16__)
   if constexpr (std::is_same_v<T, BFloat16>) {
-    if (__builtin_expect(_kortestz_mask16_u8(_mm512_fpclass_ps_mask(a, kSubnormalClass),
-                                             _mm512_fpclass_ps_mask(b, kSubnormalClass)),
-                         1)) {
-      const __m512i both = (__m512i)_mm512_cvtne2ps_pbh(b, a);
-      return {(Stored<T>)_mm512_castsi512_si256(both),
-              (Stored<T>)_mm512_extracti64x4_epi64(both, 1)};
+    __m512i both = (__m512i)_mm512_cvtne2ps_pbh(b, a);
+    if (__builtin_expect(!_kortestz_mask16_u8(_mm512_fpclass_ps_mask(a, kSubnormalClass),
+                                              _mm512_fpclass_ps_mask(b, kSubnormalClass)),
+                         0)) {
+      both = _mm512_inserti64x4(_mm512_castsi256_si512((__m256i)low_halves(float_to_bfloat16(a))),
+                                (__m256i)low_halves(float_to_bfloat16(b)), 1);
     }
+    return {(Stored<T>)_mm512_castsi512_si256(both), (Stored<T>)_mm512_extracti64x4_epi64(both, 1)};
   }
 #endif
   return {narrow<T>(a), narrow<T>(b)};

@@ -14,8 +14,8 @@
 namespace xfused {
 namespace {
 
-// Waking a thread costs about a microsecond, the time that one takes to move this much.
-constexpr int64_t kBytesPerThread = 64 << 10;
+// Starting and joining a team costs about 4 microseconds, which half of this much traffic repays.
+constexpr int64_t kParallelBytes = 384 << 10;
 
 int64_t last_level_cache_bytes() {
   constexpr int64_t typical = 32 << 20;
@@ -40,7 +40,7 @@ void run_on_device(void (*kernel)(Arguments&), Arguments& arguments) { kernel(ar
 
 int threads_for(const Launch& launch, int64_t bytes) {
   // OpenMP ends the threads that a smaller team leaves out, so use all of them or one.
-  return bytes >= 2 * kBytesPerThread ? launch.threads : 1;
+  return bytes >= kParallelBytes ? launch.threads : 1;
 }
 
 bool should_stream(int64_t bytes) {

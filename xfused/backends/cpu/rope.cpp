@@ -9,45 +9,49 @@ namespace {
 // A tile of tokens shares this much L1 for its rotations.
 constexpr int64_t kTileBytes = 16 << 10;
 
-// One direction of a walk over a tile's heads: along its tokens or along its heads.
-struct Axis {
-  int64_t count, x_stride, y_stride, rotation_stride;
-};
+// Where each head's tokens are adjacent, this many heads are walked side by side.
+constexpr int64_t kHeadStreams = 4;
 
 // A FixedPairs other than 0 promises that many pairs, in adjacent elements. A head is only a few
-// vectors long, so the loop over it costs as much as its body unless it is unrolled.
+// vectors long, so this unrolls it, and keeps a token's rotation in registers across heads.
 template <class T, bool Interleaved, int FixedPairs>
 void rotate_tile(const View<4>& x, const View<4>& y, int64_t batch, int64_t first, int64_t tokens,
                  const Rotation<Vec<Compute<T>>>* rotations, int64_t any_pairs, bool from_memory) {
-  const int64_t pairs = FixedPairs ? FixedPairs : any_pairs;
-  Axis outer{tokens, x.stride[1], y.stride[1], ceil_div(pairs, kLanes<Compute<T>>)};
-  Axis inner{x.shape[2], x.stride[2], y.stride[2], 0};
-  if (tokens > 1 && outer.x_stride < inner.x_stride) std::swap(outer, inner);  // memory order
-
+  using A = Compute<T>;
+  const int64_t pairs = FixedPairs ? FixedPairs : any_pairs, vectors = ceil_div(pairs, kLanes<A>);
   const int64_t x_step = FixedPairs ? 1 : x.stride[3], y_step = FixedPairs ? 1 : y.stride[3];
+  const int64_t heads = x.shape[2], x_head = x.stride[2], y_head = y.stride[2];
+  const int64_t group = x.stride[1] < x_head && tokens > 1 ? kHeadStreams : heads;
   const int64_t copied = x.data == y.data ? 0 : x.shape[3] - 2 * pairs;
-  const bool streaming = from_memory && x.data != y.data && pairs % kLanes<Compute<T>> == 0 &&
-                         2 * pairs == x.shape[3] &&
-                         inner.y_stride * sizeof(T) % kCacheLineBytes == 0;
-  for (int64_t i = 0; i < outer.count; ++i) {
-    Span<const T> in{x.at<T>(batch, first) + i * outer.x_stride, x_step};
-    Span<T> out =
-        output_span(y.at<T>(batch, first) + i * outer.y_stride, y_step, 2 * pairs, streaming);
-    const auto* rotation = rotations + i * outer.rotation_stride;
-    for (int64_t j = 0; j < inner.count; ++j) {
-      if (FixedPairs && from_memory) {  // the hardware loses track at each jump between q and k
-        prefetch(in.data + outer.x_stride, 2 * FixedPairs);
-        if (!out.streaming) prefetch(out.data + outer.y_stride, 2 * FixedPairs);
+  const bool streaming = from_memory && x.data != y.data && pairs % kLanes<A> == 0 && copied == 0 &&
+                         y_head * sizeof(T) % kCacheLineBytes == 0;
+
+  for (int64_t head = 0; head < heads; head += group) {
+    const int64_t count = lesser(group, heads - head);
+    for (int64_t token = 0; token < tokens; ++token) {
+      const T* const source = x.at<T>(batch, first + token, head);
+      T* const target = y.at<T>(batch, first + token, head);
+      constexpr int held_vectors = ceil_div(FixedPairs ? FixedPairs : 1, kLanes<A>);
+      Rotation<Vec<A>> held[held_vectors];
+      XFUSED_UNROLL
+      for (int i = 0; i < held_vectors; ++i) held[i] = rotations[token * vectors + i];
+      const Rotation<Vec<A>>* rotation = FixedPairs ? held : rotations + token * vectors;
+
+      Span<const T> in{source, x_step};
+      Span<T> out = output_span(target, y_step, 2 * pairs, streaming);
+      for (int64_t i = 0; i < count; ++i, in.data += x_head, out.data += y_head) {
+        if (FixedPairs && from_memory) {  // the hardware loses track at each jump between q and k
+          prefetch(in.data + x.stride[1], 2 * FixedPairs);
+          if (!out.streaming) prefetch(out.data + y.stride[1], 2 * FixedPairs);
+        }
+        const auto read = [&](auto lanes) XFUSED_LAMBDA { return load(in, lanes); };
+        rotate_head<Interleaved, FixedPairs>(rotation, pairs, x_step == 1 && y_step == 1, read,
+                                             out);
       }
-      const auto read = [&](auto lanes) XFUSED_LAMBDA { return load(in, lanes); };
-      rotate_head<Interleaved, FixedPairs>(rotation, pairs, x_step == 1 && y_step == 1, read, out);
-      if (copied > 0) {
-        copy_span<T>({in.data + 2 * pairs * x_step, x_step},
-                     {out.data + 2 * pairs * y_step, y_step}, copied);
+      for (int64_t i = 0; copied > 0 && i < count; ++i) {
+        copy_span<T>({source + i * x_head + 2 * pairs * x_step, x_step},
+                     {target + i * y_head + 2 * pairs * y_step, y_step}, copied);
       }
-      in.data += inner.x_stride;
-      out.data += inner.y_stride;
-      rotation += inner.rotation_stride;
     }
   }
 }
