@@ -18,6 +18,7 @@ from xfused.ops.elementwise import (
 from xfused.ops.embedding import c_embedding
 from xfused.ops.gated import geglu, silu, swiglu
 from xfused.ops.gather import gather_rows
+from xfused.ops.norm import fused_add_rms_norm, layer_norm, rms_norm
 from xfused.ops.rope import fused_rope
 from xfused.ops.rotary_tables import fused_get_rotary_embedding
 from xfused.registry import MissingKernelError, coverage, disable_kernels, explain, strict
@@ -33,6 +34,7 @@ __all__ = [
     "disable_kernels",
     "empty_cache",
     "explain",
+    "fused_add_rms_norm",
     "fused_elementwise_add",
     "fused_elementwise_div",
     "fused_elementwise_mul",
@@ -43,8 +45,10 @@ __all__ = [
     "geglu",
     "integrations",
     "is_half_dtype",
+    "layer_norm",
     "mp_allreduce",
     "registry",
+    "rms_norm",
     "silu",
     "strict",
     "swiglu",

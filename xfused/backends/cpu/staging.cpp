@@ -1,0 +1,64 @@
+#include "native/staging.h"
+
+#include "cpu/parallel.h"
+
+namespace xfused {
+namespace {
+
+template <class T>
+void stage(Arguments& in) {
+  using A = Compute<T>;
+  const Rows<2> rows = StageArgs(in).rows;
+  constexpr int out = StageArgs::kOut, source = StageArgs::kSource;
+  // A transposed source is read a strip at a time, so that its cache lines serve many rows.
+  constexpr int64_t band = 64, strip = 256;
+  const int threads = threads_for(in.launch, 8 * sizeof(T) * rows.count * rows.width);
+  parallel_for(threads, rows.count, [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin; first < end; first += band) {
+      for (int64_t column = 0; column < rows.width; column += strip) {
+        for (int64_t row = first; row < lesser(first + band, end); ++row) {
+          const auto at = rows.offsets(row);
+          const int64_t step = rows.step[source];
+          const AnySpan from{rows.data[source], rows.dtype[source], at.of[source] + column * step,
+                             step};
+          const Span<T> to{rows.at<T>(out, at) + column};
+          for_each_vector<A>(lesser(strip, rows.width - column), step == 1,
+                             [&](auto lanes)
+                                 XFUSED_LAMBDA { store(to, lanes, load_as<A>(from, lanes)); });
+        }
+      }
+    }
+  });
+}
+
+template <class T>
+void sum_runs(Arguments& in) {
+  using A = Compute<T>;
+  const SumRunsArgs args(in);
+  constexpr int64_t strip = 512;
+  const int64_t width = args.out.shape[1], strips = ceil_div(width, strip);
+  const int threads = threads_for(in.launch, sizeof(A) * args.terms.shape[0] * width);
+  parallel_for(threads, args.out.shape[0] * strips, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      const int64_t row = item / strips, column = item % strips * strip;
+      const int64_t count = lesser(strip, width - column);
+      Vec<A> sums[strip / kLanes<A>] = {};
+      for (int64_t term = row * args.run; term < args.end_of(row); ++term) {
+        const Span<const A> terms{args.terms.at<A>(term, column)};
+        for_each_vector<A>(count, true, [&](auto lanes) XFUSED_LAMBDA {
+          sums[lanes.at / kLanes<A>] += load(terms, lanes);
+        });
+      }
+      const Span<T> out{args.out.at<T>(row, column)};
+      for_each_vector<A>(count, true, [&](auto lanes) XFUSED_LAMBDA {
+        store(out, lanes, sums[lanes.at / kLanes<A>]);
+      });
+    }
+  });
+}
+
+XFUSED_REGISTER_KERNEL(stage, XFUSED_FLOATS);
+XFUSED_REGISTER_KERNEL(sum_runs, XFUSED_FLOATS);
+
+}  // namespace
+}  // namespace xfused

@@ -1,0 +1,117 @@
+// The formulas and kernel arguments of rms_norm, fused_add_rms_norm and layer_norm. A layer norm
+// is `Centred`. Include this after the backend's mul_add: cpu/vec.h or cuda/pack.cuh.
+#pragma once
+
+#include "native/kernel.h"
+
+namespace xfused {
+
+// What an RMS norm multiplies a row by, before the weight.
+template <class A>
+XFUSED_INLINE A inverse_rms(A sum_of_squares, int64_t width, A eps) {
+  return A(1) / std::sqrt(sum_of_squares / static_cast<A>(width) + eps);
+}
+
+// What a row's second pass adds up, over its deviations d from the first pass's mean, and over
+// g, the incoming gradient times the weight. An RMS norm has no first pass: its d is x.
+template <bool Centred, bool Backward>
+struct NormSums {
+  enum { kSquares, kProducts, kDeviations = 1 + Backward, kGradients };
+  static constexpr int kCount = (1 + Centred) * (1 + Backward);
+
+  template <class Sums, class V>
+  static XFUSED_INLINE void add(Sums& sums, V d, [[maybe_unused]] V g = V{}) {
+    sums[kSquares] = mul_add(d, d, sums[kSquares]);
+    if constexpr (Backward) sums[kProducts] = mul_add(g, d, sums[kProducts]);
+    if constexpr (Centred) sums[kDeviations] += d;
+    if constexpr (Centred && Backward) sums[kGradients] += g;
+  }
+};
+
+template <class A, bool Centred, bool Backward>
+struct RowStatistics {
+  using Sums = NormSums<Centred, Backward>;
+
+  A mean = 0;
+  A drift = 0;  // the mean of the deviations: what rounding left out of `mean`
+  A scale = 0;
+  A mean_gradient = 0;
+  A projection = 0;  // the mean of g times the normalised row
+
+  template <class Totals>
+  XFUSED_INLINE void finish(const Totals& sums, int64_t width, A eps) {
+    const A count = static_cast<A>(width);
+    A squares = sums[Sums::kSquares];
+    if constexpr (Centred) {
+      drift = sums[Sums::kDeviations] / count;
+      squares -= drift * sums[Sums::kDeviations];
+      if (squares < 0) squares = 0;
+    }
+    scale = inverse_rms(squares, width, eps);
+    if constexpr (Backward) {
+      A products = sums[Sums::kProducts];
+      if constexpr (Centred) {
+        mean_gradient = sums[Sums::kGradients] / count;
+        products -= drift * sums[Sums::kGradients];
+      }
+      projection = products * scale / count;
+    }
+  }
+
+  template <class V>
+  XFUSED_INLINE V normalised(V x) const {
+    if constexpr (Centred) return (x - mean - drift) * scale;
+    else return x * scale;
+  }
+
+  template <class V>
+  XFUSED_INLINE V input_gradient(V normalised_x, V g) const {
+    if constexpr (Centred) g -= mean_gradient;
+    return mul_add(normalised_x, splat<V>(-projection), g) * scale;
+  }
+};
+
+// The elements of rows and of weights are adjacent. Weights have the rows' type, or its Compute.
+// An output may be in the place of an input.
+struct NormArgs {
+  enum { kOut, kX, kResidual, kSum };
+
+  Rows<4> rows;
+  View<1> weight, bias;
+  bool centred;
+  double eps, weight_offset;
+
+  explicit NormArgs(Arguments& in)
+      : rows(in.rows<4>()),
+        weight(in.view<1>()),
+        bias(in.view<1>()),
+        centred(in.flag()),
+        eps(in.real()),
+        weight_offset(in.real()) {}
+};
+
+// Each chunk of rows leaves its share of the weights' gradients in a row of the partial sums.
+struct NormGradArgs {
+  enum { kOut, kX, kGrad, kSumGrad };
+
+  Rows<4> rows;
+  View<1> weight;
+  View<2> weight_partials, bias_partials;
+  bool centred;
+  double eps, weight_offset;
+  int64_t chunk_rows;
+
+  explicit NormGradArgs(Arguments& in)
+      : rows(in.rows<4>()),
+        weight(in.view<1>()),
+        weight_partials(in.view<2>()),
+        bias_partials(in.view<2>()),
+        centred(in.flag()),
+        eps(in.real()),
+        weight_offset(in.real()),
+        chunk_rows(in.integer()) {}
+
+  XFUSED_INLINE int64_t chunks() const { return ceil_div(rows.count, chunk_rows); }
+};
+
+}  // namespace xfused
