@@ -73,7 +73,7 @@ def test_arrays_give_the_bits_of_tensors(cases, dtype, sample):
 
 
 @pytest.mark.parametrize("arrange", [read_only, negative_strides, swapped_bytes, field_of_a_record])
-@each_sample([torch.bfloat16, torch.float32], limit=3)
+@each_sample([torch.bfloat16, torch.float32])
 def test_any_array(cases, dtype, sample, arrange):
     check_values(cases, sample.to("cpu"), dtype, through_numpy(cases, arrange))
 

@@ -69,7 +69,7 @@ class Dispatcher:
         self.routes_below_autograd: dict[Any, Runner] = {}
         registry.caches += [self.routes, self.routes_into, self.routes_below_autograd]
         overloads = library.register(
-            op, self._route, self._kernel, self._kernel_autograd, self._coerce
+            op, self._whole, self._kernel, self._kernel_autograd, self._coerce
         )
         self.whole_overload, self.kernel_overload = overloads.default, overloads.kernel
 
@@ -115,6 +115,11 @@ class Dispatcher:
 
     def _key(self, args: Arguments, watched_by: Arguments = WATCHERS) -> bytes | None:
         return signature(args, self.aliasing, current_policy().key, watched_by)
+
+    def _whole(self, *args: Any) -> Any:
+        """What a compiled or exported graph calls, which may hand it an adapter's tensors."""
+        adapter = _adapter_for(args)
+        return adapter.run(self.op, args, ()) if adapter else self._route(*args)
 
     def _route(self, *given: Any) -> Any:
         args = self._coerce(given)

@@ -11,6 +11,7 @@ from torch import Tensor
 from xfused import policy, registry
 from xfused.dispatch import watchers
 from xfused.dispatch.autograd import Runner, with_gradients
+from xfused.dispatch.inlining import is_better_inlined
 from xfused.dispatch.parameters import check_tensors, one_of
 from xfused.dispatch.writes import as_tuple, check_destinations, check_writes
 from xfused.dtypes import dtype_name
@@ -109,7 +110,13 @@ def _kernel_runner(call: "Op", selection: Selection) -> tuple[Selection, Runner 
 
 
 def _decomposition(call: "Op") -> Runner:
-    return _on_call(call, type(call).decompose)
+    op = type(call)
+
+    def decomposed(args: tuple[Any, ...]) -> Any:
+        with torch._C._DisableAutocast():  # it would change dtypes that the kernels keep
+            return op(*args).decompose()
+
+    return decomposed
 
 
 def _can_stage(call: "Op", selection: Selection, needed: frozenset[str]) -> bool:
@@ -128,6 +135,9 @@ def route(call: "Op", opaque: Runner | None) -> Runner:
     if kernel is not None and not transparent:
         reason = watchers.needs_primitives(tensors.values()) or call.backward_objection(needed)
         selection = _declined(reason) if reason else selection
+
+    if opaque is not None and selection.kind == "native" and is_better_inlined(call):
+        return _decomposition(call)  # by choice, so `strict` has nothing to object to
 
     backend = registry.load_backend(call.main.device.type)
     if selection.kernel is None or opaque is None or transparent or backend.traced:

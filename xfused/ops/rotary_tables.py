@@ -38,6 +38,15 @@ def fused_get_rotary_embedding(
     return RotaryTables.call(position_ids, frequencies, rotary_dim, base, gain, interleaved, dtype)
 
 
+def _plain_tensor(positions: Any) -> Tensor:
+    """For a scaling's own arithmetic, which no adapter sees."""
+    if not isinstance(positions, Tensor):
+        return torch.tensor(
+            positions.tolist() if hasattr(positions, "tolist") else positions
+        ).long()
+    return positions.full_tensor() if hasattr(positions, "full_tensor") else positions  # a DTensor
+
+
 def _scaled(
     position_ids: Any, rotary_dim: int, base: float, config: Mapping[str, Any]
 ) -> tuple[Tensor, float]:
@@ -46,7 +55,7 @@ def _scaled(
     theta = config.get("rope_theta") or base
     if base != theta and base != DEFAULT_BASE:
         raise ValueError(f"{OP}: expected base to match scaling's rope_theta {theta}, got {base}")
-    positions = position_ids if isinstance(position_ids, Tensor) else torch.tensor(position_ids)
+    positions = _plain_tensor(position_ids)
     fixed = Scaling.kind_of(config) not in ("dynamic", "longrope")
     if fixed and not torch.compiler.is_dynamo_compiling() and has_host_values(positions):
         numbers = tuple(item for item in config.items() if isinstance(item[1], str | int | float))
