@@ -6,16 +6,16 @@
 
 namespace xfused::pointwise {
 
-template <Activation Kind, bool Backward, class A>
+template <Activation Kind, bool Backward, bool Coarse, class A>
 struct InlineActivator {
   explicit InlineActivator(const Formula<A>&) {}
 
   XFUSED_INLINE void operator()(VecBatch<A>& z, VecBatch<A>& grad) const {
-    activate_batch<Kind, Backward>(z, grad, 0, 0);
+    activate_batch<Kind, Backward, Coarse>(z, grad, 0, 0);
   }
 };
 
-template <bool Backward, class A>
+template <bool Backward, bool Coarse, class A>
 class IndirectActivator {
  public:
   explicit IndirectActivator(const Formula<A>& formula)
@@ -26,29 +26,28 @@ class IndirectActivator {
 
   // The copies let the caller keep its own batches in registers.
   XFUSED_INLINE void operator()(VecBatch<A>& z, VecBatch<A>& grad) const {
-    Single values[kBatchVectors], grads[kBatchVectors];
+    VecBatch<A> values, grads;
     XFUSED_EACH(i, kBatchVectors) {
-      values[i][0] = z[i];
-      if constexpr (Backward) grads[i][0] = grad[i];
+      values[i] = z[i];
+      if constexpr (Backward) grads[i] = grad[i];
     }
     function_(values, grads, alpha_, beta_);
     XFUSED_EACH(i, kBatchVectors) {
-      z[i] = values[i][0];
-      if constexpr (Backward) grad[i] = grads[i][0];
+      z[i] = values[i];
+      if constexpr (Backward) grad[i] = grads[i];
     }
   }
 
  private:
-  using Single = Batch<Vec<A>, 1>;
-
   template <Activation Kind>
-  static void run(Single* z, Single* grad, A alpha, A beta) {
-    for (int i = 0; i < kBatchVectors; ++i) {
-      activate_batch<Kind, Backward>(z[i], grad[i], alpha, beta);
-    }
+  static void run(VecBatch<A>& z, VecBatch<A>& grad, A alpha, A beta) {
+    VecBatch<A> values = z, grads = grad;  // the compiler must take the references to overlap
+    activate_batch<Kind, Backward, Coarse>(values, grads, alpha, beta);
+    z = values;
+    if constexpr (Backward) grad = grads;
   }
 
-  void (*function_)(Single*, Single*, A, A);
+  void (*function_)(VecBatch<A>&, VecBatch<A>&, A, A);
   A alpha_, beta_;
 };
 
@@ -57,16 +56,16 @@ template <class T, bool Backward, class Choose>
 auto with_activator(const Formula<Working<T>>& formula, Choose&& choose) {
   using A = Working<T>;
   if constexpr (kIsExact<T>) {
-    return choose(InlineActivator<Activation::kIdentity, Backward, A>(formula));
+    return choose(InlineActivator<Activation::kIdentity, Backward, kIsCoarse<T>, A>(formula));
   } else {
     return with_activation(formula.kind, [&](auto constant) {
       constexpr Activation kind = decltype(constant)::value;
       // The baseline library serves few machines, and would take the longest to compile.
       constexpr bool tuned = kVectorBytes > 16 && std::is_same_v<A, float> && !kIsQuantized<T>;
       if constexpr (kind <= (tuned ? Activation::kGeluTanh : Activation::kRelu)) {
-        return choose(InlineActivator<kind, Backward, A>(formula));
+        return choose(InlineActivator<kind, Backward, kIsCoarse<T>, A>(formula));
       } else {
-        return choose(IndirectActivator<Backward, A>(formula));
+        return choose(IndirectActivator<Backward, kIsCoarse<T>, A>(formula));
       }
     });
   }

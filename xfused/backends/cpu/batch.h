@@ -11,6 +11,7 @@ constexpr int kBatchVectors = 4;
 
 // Shorter rows would spend too many of their cache lines on ragged ends.
 constexpr int64_t kStreamedWidth = 512;
+constexpr int64_t kLongestPrefetchedRow = 1 << 15;
 
 template <class T>
 using VecBatch = Batch<Vec<Working<T>>, kBatchVectors>;
@@ -64,6 +65,20 @@ XFUSED_INLINE A element_as(const Element* element) {
   else return static_cast<A>(widen_one(element));
 }
 
+// Copies past the cache at any alignment. One ordinary store among streamed ones would have to
+// fetch its line, and hold up every store behind it.
+inline void stream_bytes(char* target, const char* source, int count) {
+#if defined(__AVX2__)
+  for (; count >= 8; count -= 8, target += 8, source += 8) {
+    long long word;
+    memcpy(&word, source, 8);
+    _mm_stream_si64(reinterpret_cast<long long*>(target), word);
+  }
+  if (count == 0) return;
+#endif
+  memcpy(target, source, count);
+}
+
 // Part of a row of one tensor, for a kernel whose result is T.
 template <class T>
 class Strip {
@@ -84,10 +99,11 @@ class Strip {
 
   XFUSED_INLINE explicit operator bool() const { return dtype_ != DType::kAbsent; }
 
-  // Stores past the cache, from element `at`, if a cache line starts there.
-  XFUSED_INLINE void stream_from(int64_t at) {
-    streaming_ = plain_ && reinterpret_cast<uintptr_t>(elements() + at) % kCacheLineBytes == 0;
-  }
+  // Loads fetch the element this far on. 0 leaves that to the hardware.
+  XFUSED_INLINE void prefetch_ahead(int64_t elements) { ahead_ = elements; }
+
+  // Stores go past the cache.
+  XFUSED_INLINE void set_streaming(bool streaming) { streaming_ = streaming && plain_; }
 
   XFUSED_INLINE int elements_before_line() const {
     return plain_ ? -reinterpret_cast<uintptr_t>(elements()) % kCacheLineBytes / sizeof(T) : 0;
@@ -97,6 +113,7 @@ class Strip {
     VecBatch<T> batch;
     if (__builtin_expect(plain_ && count == kBatchElements<T>, 1)) {
       const Span<const T> span{elements() + at};
+      if (ahead_) prefetch(span.data + ahead_, kBatchElements<T>);
       XFUSED_EACH(i, kBatchVectors) {
         batch[i] = to_working<A, T>(load_stored<StoredFor<T, A>>(span, Whole{i * kLanes<A>}));
       }
@@ -111,7 +128,8 @@ class Strip {
   }
 
   XFUSED_INLINE void store(int64_t at, int count, const VecBatch<T>& batch) const {
-    if (__builtin_expect(plain_ && count == kBatchElements<T>, 1)) {
+    const bool on_line = reinterpret_cast<uintptr_t>(elements() + at) % kCacheLineBytes == 0;
+    if (__builtin_expect(plain_ && count == kBatchElements<T> && (on_line || !streaming_), 1)) {
       Batch<StoredFor<T, A>, kBatchVectors> stored;
       if constexpr (std::is_same_v<T, BFloat16>) {
         XFUSED_EACH(i, kBatchVectors / 2) {
@@ -126,7 +144,8 @@ class Strip {
     } else {
       VecBatch<T> spilled;
       XFUSED_EACH(i, kBatchVectors) spilled[i] = batch[i];
-      store_any(data_, dtype_, offset_ + at * step_, step_, count, spilled);
+      if (streaming_) stream_ragged(elements() + at, count, spilled);
+      else store_any(data_, dtype_, offset_ + at * step_, step_, count, spilled);
     }
   }
 
@@ -182,12 +201,28 @@ class Strip {
     });
   }
 
+  __attribute__((noinline)) static void stream_ragged(T* target, int count,
+                                                      const VecBatch<T>& batch) {
+    Batch<StoredFor<T, A>, kBatchVectors> stored;
+    XFUSED_EACH(i, kBatchVectors) stored[i] = from_working<T>(batch[i]);
+    stream_bytes(reinterpret_cast<char*>(target), reinterpret_cast<const char*>(&stored),
+                 count * sizeof(T));
+  }
+
   char* data_;
-  int64_t offset_, step_;
+  int64_t offset_, step_, ahead_ = 0;
   DType dtype_;
   bool plain_, streaming_ = false;
   A constant_;
 };
+
+// How far ahead to prefetch a tensor that comes from memory. The hardware follows one long run, but
+// starts cold after each jump, and heavy arithmetic leaves it few loads in flight.
+template <int K>
+XFUSED_INLINE int64_t next_row(const Rows<K>& rows, int k) {
+  const int64_t stride = rows.outer_rank ? rows.stride[rows.outer_rank - 1][k] : 0;
+  return rows.width <= kLongestPrefetchedRow ? stride : 0;
+}
 
 // Calls body(at, count) on batches that cover [0, width). The first `head` elements, if any, are
 // kept apart from the rest.

@@ -15,11 +15,12 @@ void forward_range(const ElementwiseArgs<Working<T>>& args, bool streaming, int6
        ++row, column = 0) {
     const int64_t width = lesser(rows.width - column, end - begin);
     const auto offsets = rows.offsets(row);
-    const Strip<T> x(rows, kX, offsets.of[kX], column);
-    const Strip<T> y(rows, kY, offsets.of[kY], column, formula.number);
+    Strip<T> x(rows, kX, offsets.of[kX], column);
+    Strip<T> y(rows, kY, offsets.of[kY], column, formula.number);
     Strip<T> out(rows, kResult, offsets.of[kResult], column);
     const int head = streaming ? out.elements_before_line() : 0;
-    if (streaming) out.stream_from(head);
+    out.set_streaming(streaming);
+    if (streaming) x.prefetch_ahead(next_row(rows, kX)), y.prefetch_ahead(next_row(rows, kY));
     for_each_batch<T>(width, head, [&](int64_t at, int count) XFUSED_LAMBDA {
       out.store(at, count, formula.forward(x.load(at, count), y.load(at, count), activator));
     });

@@ -71,12 +71,14 @@ void backward_tiles(const ElementwiseGradArgs<Working<T>>& args, bool streaming,
     for (int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
       const auto offsets = rows.offsets(row);
       const auto strip = [&](int k, A absent) XFUSED_LAMBDA {
-        return Strip<T>(rows, k, offsets.of[k], tile.first_column, absent);
+        Strip<T> made(rows, k, offsets.of[k], tile.first_column, absent);
+        made.set_streaming(streaming);
+        if (streaming) made.prefetch_ahead(next_row(rows, k));
+        return made;
       };
       const Strip<T> grad = strip(kResult, 0), x = strip(kX, 0), y = strip(kY, formula.number);
-      Strip<T> dx = strip(kDx, 0), dy = strip(kDy, 0);
+      const Strip<T> dx = strip(kDx, 0), dy = strip(kDy, 0);
       const int head = !streaming ? 0 : dx ? dx.elements_before_line() : dy.elements_before_line();
-      if (streaming) dx.stream_from(head), dy.stream_from(head);
       for_each_batch<T>(tile.columns, head, [&](int64_t at, int count) XFUSED_LAMBDA {
         VecBatch<T> of_x = x.load(at, count), of_y = y.load(at, count);
         formula.backward(grad.load(at, count), of_x, of_y, activator);

@@ -7,14 +7,17 @@ namespace {
 
 constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
-template <bool Backward, class A>
+template <bool Backward, class T>
 struct Activator {
+  using A = Working<T>;
+
   const Formula<A>& formula;
 
   template <int N>
   XFUSED_DEVICE void operator()(Batch<A, N>& z, Batch<A, N>& grad) const {
     with_activation(formula.kind, [&](auto kind) {
-      activate_batch<decltype(kind)::value, Backward>(z, grad, formula.alpha, formula.beta);
+      activate_batch<decltype(kind)::value, Backward, kIsCoarse<T>>(z, grad, formula.alpha,
+                                                                    formula.beta);
     });
   }
 };
@@ -60,7 +63,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       strip(kResult, column)
           .store(args.formula.forward(strip(kX, column).load(x),
                                       strip(kY, column).load(y, args.formula.number),
-                                      Activator<false, Working<T>>{args.formula}));
+                                      Activator<false, T>{args.formula}));
     }
   });
 }
@@ -78,7 +81,6 @@ template <class T>
 __global__ void __launch_bounds__(kBlockThreads)
     backward_kernel(const __grid_constant__ ElementwiseGradArgs<Working<T>> args,
                     const int64_t tiles, const int team, const int64_t threads) {
-  using A = Working<T>;
   constexpr int n = kStripElements<T>;
   const Rows<6>& rows = args.rows;
   for_each_item(threads, [&](int64_t item) {
@@ -96,7 +98,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       const auto grad = strip(kResult).request(), x = strip(kX).request(), y = strip(kY).request();
       StripBatch<T> of_x = strip(kX).load(x), of_y = strip(kY).load(y, args.formula.number);
       args.formula.backward(strip(kResult).load(grad), of_x, of_y,
-                            Activator<true, A>{args.formula});
+                            Activator<true, T>{args.formula});
       strip(kDx).store(of_x);
       strip(kDy).store(of_y);
       if (rows.has(kSums)) {

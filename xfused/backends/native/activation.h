@@ -50,17 +50,23 @@ struct Sigmoid {
   V rest;  // 1 - value, without the cancellation
 };
 
-// The sigmoid of -x: callers can fold the sign into a factor.
+// sigmoid(u), from e = exp(-u).
 template <class V>
-XFUSED_INLINE Sigmoid<V> falling_sigmoid(V x) {
-  const V e = exp(x), value = reciprocal(e + 1);
+XFUSED_INLINE Sigmoid<V> sigmoid_from(V e) {
+  const V value = reciprocal(e + 1);
   return {value, value < Lane<V>(0.5) ? 1 - value : e * value};
 }
 
-// z * sigmoid(u), from -u and z * du/dz.
+template <bool Coarse, class V>
+XFUSED_INLINE V exp_of_minus(V z) {
+  if constexpr (Coarse) return quick_exp(z * Lane<V>(-kQuickExpUnit<V>));
+  else return exp(-z);
+}
+
+// z * sigmoid(u), from exp(-u) and z * du/dz.
 template <class V>
-XFUSED_INLINE Activated<V> self_gated(V z, V grad, V minus_u, V z_slope) {
-  const Sigmoid<V> s = falling_sigmoid(minus_u);
+XFUSED_INLINE Activated<V> self_gated(V z, V grad, V e, V z_slope) {
+  const Sigmoid<V> s = sigmoid_from(e);
   return {z * s.value, grad * mul_add(z_slope * s.rest, s.value, s.value)};
 }
 
@@ -70,7 +76,8 @@ XFUSED_INLINE Activated<V> clipped(V z, V grad, Lane<V> low, Lane<V> high) {
   return {at_most(at_least(z, low), high), z <= low ? V{} : z >= high ? V{} : grad};
 }
 
-template <Activation Kind, class V>
+// `Coarse` says that the results will be rounded to 16 bits or fewer.
+template <Activation Kind, bool Coarse, class V>
 XFUSED_INLINE Activated<V> activate(V z, V grad, [[maybe_unused]] Lane<V> alpha,
                                     [[maybe_unused]] Lane<V> beta) {
   using A = Lane<V>;
@@ -79,15 +86,16 @@ XFUSED_INLINE Activated<V> activate(V z, V grad, [[maybe_unused]] Lane<V> alpha,
   } else if constexpr (Kind == Activation::kRelu) {
     return {at_least(z, 0), z <= 0 ? V{} : grad};
   } else if constexpr (Kind == Activation::kSilu) {
-    return self_gated(z, grad, -z, z);
+    return self_gated(z, grad, exp_of_minus<Coarse>(z), z);
   } else if constexpr (Kind == Activation::kGeluErf) {
     const Normal<V> normal = standard_normal(z);
     return {z * normal.cdf, grad * mul_add(z, normal.density, normal.cdf)};
   } else if constexpr (Kind == Activation::kGeluTanh) {
     // (1 + tanh(u)) / 2 is sigmoid(2u). The bound is past saturation, and keeps z^3 finite.
     constexpr double linear = 1.59576912160573071176, cubic = 0.044715 * linear;
+    constexpr double unit = -kQuickExpUnit<V>;
     const V z2 = z * z, near = at_most(at_least(z, -100), 100);
-    return self_gated(z, grad, z * polynomial(z2, -linear, -cubic),
+    return self_gated(z, grad, quick_exp(z * polynomial(z2, unit * linear, unit * cubic)),
                       near * polynomial(near * near, linear, 3 * cubic));
   } else if constexpr (Kind == Activation::kLeakyRelu) {
     return {z > 0 ? z : z * alpha, z > 0 ? grad : grad * alpha};
@@ -99,7 +107,7 @@ XFUSED_INLINE Activated<V> activate(V z, V grad, [[maybe_unused]] Lane<V> alpha,
     const Activated<V> gate = clipped(z * alpha + beta, z * alpha, 0, 1);
     return {z * gate.value, grad * (gate.value + gate.grad)};
   } else if constexpr (Kind == Activation::kSwish) {
-    return self_gated(z, grad, z * -alpha, z * alpha);
+    return self_gated(z, grad, exp_of_minus<Coarse>(z * alpha), z * alpha);
   } else if constexpr (Kind == Activation::kMish) {
     // tanh(log(1 + e)) is n / (n + 2), with n = e (e + 2). It is 1 well before the bound.
     const V near = at_most(z, 40), e = exp(near), n = e * (e + 2);
@@ -108,7 +116,7 @@ XFUSED_INLINE Activated<V> activate(V z, V grad, [[maybe_unused]] Lane<V> alpha,
   } else if constexpr (Kind == Activation::kAbs) {
     return {magnitude(z), z > 0 ? grad : z < 0 ? -grad : grad * 0};
   } else if constexpr (Kind == Activation::kSigmoid) {
-    const Sigmoid<V> s = falling_sigmoid(-z);
+    const Sigmoid<V> s = sigmoid_from(exp_of_minus<Coarse>(z));
     return {s.value, grad * (s.value * s.rest)};
   } else if constexpr (Kind == Activation::kSqrt) {
     const V root = square_root(z);

@@ -20,6 +20,9 @@ constexpr bool kIsQuantized = sizeof(T) == 1;
 template <class T>
 constexpr bool kIsExact = std::is_integral_v<T> && !kIsQuantized<T>;
 
+template <class T>
+constexpr bool kIsCoarse = sizeof(T) <= 2;
+
 // The type that the formula works in.
 template <class T>
 using Working = std::conditional_t<kIsExact<T>, T, Compute<T>>;
@@ -50,10 +53,10 @@ struct Batch {
 };
 
 // Leaves the activation's values in z and, if `Backward`, the gradient of z in grad.
-template <Activation Kind, bool Backward, class V, int N>
+template <Activation Kind, bool Backward, bool Coarse, class V, int N>
 XFUSED_INLINE void activate_batch(Batch<V, N>& z, Batch<V, N>& grad, Lane<V> alpha, Lane<V> beta) {
   XFUSED_EACH(i, N) {
-    const Activated<V> result = activate<Kind>(z[i], Backward ? grad[i] : V{}, alpha, beta);
+    const Activated<V> result = activate<Kind, Coarse>(z[i], Backward ? grad[i] : V{}, alpha, beta);
     z[i] = result.value;
     if constexpr (Backward) grad[i] = result.grad;
   }

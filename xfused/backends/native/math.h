@@ -105,6 +105,32 @@ XFUSED_INLINE V exp(V x) {
   else return exp_of_nonpositive(at_most(x, kIsSingle<V> ? 89 : 710));
 }
 
+// quick_exp(x * kQuickExpUnit<V>) is e^x. In float the unit makes it a power of 2, which takes half
+// the work of exp. The product's rounding costs about |x| ulp, so it suits an argument that has
+// been rounded anyway, or a result that will be rounded to 16 bits.
+template <class V>
+constexpr double kQuickExpUnit = kIsSingle<V> ? 1.44269504088896340736 : 1;
+
+template <class V>
+XFUSED_INLINE V quick_exp(V x) {
+  if constexpr (!kIsSingle<V>) {
+    return exp(x);
+  } else if constexpr (kIsScalar<V>) {
+    return exp2f(x);
+  } else {
+#if defined(__AVX512F__)
+    // The fraction of an infinity is 0, and scaling rounds its exponent down by itself.
+    const V n = x, fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#else
+    x = at_least(at_most(x, 129), -152);
+    const V n = x - 0.5f + detail::kRounder<V> - detail::kRounder<V>, fraction = x - n;
+#endif
+    return detail::times_power_of_two(polynomial(fraction, 1, 0.693151295, 0.240164444,
+                                                 0.0557999313, 0.00901700463, 0.00186714204),
+                                      n);
+  }
+}
+
 template <class V>
 XFUSED_INLINE V magnitude(V x) {
   return bit_cast<V>(bit_cast<Bits<V>>(x) & (~Word<Lane<V>>{0} >> 1));
@@ -134,7 +160,7 @@ XFUSED_INLINE V reciprocal(V x) {
   return 1 / x;
 }
 
-// Within 2 ulp.
+// Within 3 ulp.
 template <class V>
 XFUSED_INLINE V hyperbolic_tangent(V x) {
   const V size = magnitude(x), x2 = x * x;
@@ -148,7 +174,7 @@ XFUSED_INLINE V hyperbolic_tangent(V x) {
                         9.257116129556769e-05, -3.12011014257974e-05, 6.485163482793113e-06);
   }
   const V small = mul_add(size * x2, series, size);
-  const V large = 1 - 2 * reciprocal(exp(size + size) + 1);
+  const V large = 1 - 2 * reciprocal(quick_exp(size * Lane<V>(2 * kQuickExpUnit<V>)) + 1);
   const Bits<V> sign = bit_cast<Bits<V>>(x) ^ bit_cast<Bits<V>>(size);
   return bit_cast<V>(bit_cast<Bits<V>>(size < Lane<V>(0.625) ? small : large) | sign);
 }
@@ -163,7 +189,7 @@ struct Normal {
 template <class V>
 XFUSED_INLINE Normal<V> standard_normal(V x) {
   const V size = magnitude(x);
-  const V bell = exp_of_nonpositive(x * Lane<V>(-0.5) * x);
+  const V bell = quick_exp(x * Lane<V>(-0.5 * kQuickExpUnit<V>) * x);
   V ratio;
   if constexpr (kIsSingle<V>) {
     const V t = reciprocal(size + 2.5f);

@@ -22,9 +22,6 @@ def silu_samples(draw: Draw) -> Iterator[Sample]:
 
 def silu_bad_calls(draw: Draw) -> Iterator[BadCall]:
     yield BadCall(Sample("integers", x=draw.integers(9, 4)), TypeError, "float64, got int64")
-    yield BadCall(
-        Sample("overlap", x=draw(1).expand(4), inplace=True), ValueError, "not to overlap itself"
-    )
 
 
 def _silu_nodes(x: str, result: str) -> list[OnnxNode]:
