@@ -56,6 +56,12 @@ if(NOT instruction_sets)
   endif()
 endif()
 
+# GCC leaves each vector's long chain of arithmetic in one piece unless asked to interleave them.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set_source_files_properties(${backends}/cpu/elementwise.cpp ${backends}/cpu/elementwise_grad.cpp
+                              PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
+endif()
+
 find_package(OpenMP COMPONENTS CXX)
 foreach(isa ${instruction_sets})
   xfused_kernel_library(xfused_cpu_${isa} ${cpu_sources})
