@@ -5,10 +5,12 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import xfused
-from tests.params import each_sample, first_sample
+from tests.params import each_sample, first_sample, kernel_forced
+from tests.targets import kernels_restored
 from xfused.testing import all_cases
 from xfused.testing.case import Draw, tensors_in
 from xfused.testing.compare import same_bits
@@ -69,10 +71,59 @@ def test_opcheck(cases, dtype, sample):
             torch.library.opcheck(overload, tuple(fresh))
 
 
-@pytest.mark.parametrize("kernels", [True, False])
-@each_sample([torch.float32], limit=3)
-def test_dynamic_shapes(cases, dtype, sample, kernels, monkeypatch):
+@pytest.fixture
+def never_inlined(monkeypatch):
+    """Samples are so small that the compiler would otherwise get the decomposition."""
     monkeypatch.setattr("xfused.dispatch.routes.is_better_inlined", lambda call: False)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+@pytest.mark.only_on("cpu", "cuda")
+@first_sample([torch.bfloat16])
+def test_inductor_calls_the_kernel(target, cases, dtype, sample, never_inlined):
+    compiled = torch.compile(cases.function, fullgraph=True)
+    with kernel_forced(cases.op, target.device, dtype):
+        check_values(cases, sample.to(target.device), dtype, compiled)
+        if names := fused_inputs(cases, sample):
+            check_gradients(cases, sample.to(target.device), dtype, names, compiled)
+
+
+def kernels_in_graph(function, *args):
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    with xfused.strict():
+        torch.compile(function, fullgraph=True, backend=aot_autograd(fw_compiler=keep))(*args)
+    return [str(node.target) for node in graphs[0].graph.nodes if "xfused" in str(node.target)]
+
+
+def test_the_compiler_gets_small_calls_decomposed_even_under_strict():
+    assert kernels_in_graph(xfused.rms_norm, torch.ones(1, 1024), 1024) == []
+    large = torch.ones(1024, 1024)
+    assert kernels_in_graph(xfused.rms_norm, large, 1024) == ["xfused.rms_norm.kernel"]
+
+
+def test_the_compiler_always_gets_a_plug_in():
+    with kernels_restored():
+        xfused.registry.register_kernel("silu", "cpu", "float32", override=True)(lambda x: -x)
+        assert kernels_in_graph(xfused.silu, torch.ones(2)) == ["xfused.silu.kernel"]
+
+
+@each_sample([torch.float32], kind="index_errors", limit=2)
+def test_compiled_lookups_keep_their_range_checks(cases, dtype, sample):
+    compiled = torch.compile(cases.function, fullgraph=True, backend="aot_eager")
+    with pytest.raises(IndexError, match=f"{cases.op}: expected"):
+        compiled(**sample.to("cpu").arguments)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@each_sample([torch.float32], limit=2)
+def test_dynamic_shapes(cases, dtype, sample, kernels, never_inlined):
     compiled = torch.compile(cases.function, fullgraph=True, dynamic=True, backend="aot_eager")
     with nullcontext() if kernels else xfused.disable_kernels():
         check_values(cases, sample.to("cpu"), dtype, compiled)

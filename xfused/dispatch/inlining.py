@@ -12,8 +12,6 @@ from xfused.dtypes import FLOATS
 if TYPE_CHECKING:
     from xfused.dispatch.op import Op
 
-KERNEL_FROM = 1 << 18
-
 
 def _size_seen(size: int | torch.SymInt) -> int:
     """A dynamic size's value in the call being compiled. Comparing it would add a guard."""
@@ -27,4 +25,7 @@ def is_better_inlined(call: "Op") -> bool:
     # Only kernels check indices and integer divisors, and write in place.
     if call.mutates or any(tensor.dtype not in FLOATS for tensor in tensors):
         return False
-    return math.prod(map(_size_seen, call.main.shape)) < KERNEL_FROM
+    largest = max(math.prod(map(_size_seen, tensor.shape)) for tensor in tensors)
+    limit = call.inline_below()
+    # On a GPU, a launch that the compiler can fuse away is worth more than a faster launch.
+    return largest < limit if call.main.is_cpu else limit > 0

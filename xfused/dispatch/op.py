@@ -81,6 +81,13 @@ class Op:
         """The op in PyTorch primitives. Its return annotation gives the op's schema."""
         raise NotImplementedError
 
+    def inline_below(self) -> int:
+        """Under this many elements, torch.compile's code for `decompose` beats calling the kernel.
+
+        Measured on CPU. 0 keeps the kernel on every device.
+        """
+        return 1 << 18
+
     def backward_objection(self, needed: frozenset[str]) -> str:
         """Why `backward` cannot give these inputs' gradients, or "". Then `decompose` does."""
         uncovered = sorted(needed.difference(self.differentiable))

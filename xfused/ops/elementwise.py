@@ -68,6 +68,11 @@ class Elementwise(Op):
         """Whether the gradients do not depend on the operands' values."""
         return self.operator in ("add", "sub") and not self.fuse_activation
 
+    def inline_below(self) -> int:
+        if self.fuse_activation == "gelu":  # the compiler's erf is slow
+            return 1 << 14
+        return super().inline_below() if self.fuse_activation else 1 << 22
+
     def operands(self) -> dict[str, Tensor]:
         return {"x": self.x} if self.y is None else {"x": self.x, "y": self.y}
 

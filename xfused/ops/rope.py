@@ -105,6 +105,10 @@ class FusedRope(Op, Angles, name="fused_rope"):
             sin = (-sin[1], -sin[0])
         return tuple(rotate(x, cos, sin, self.interleaved) for x in self.inputs().values())
 
+    def inline_below(self) -> int:
+        # Fused into its consumers, an angle's float64 sine could be computed again for every head.
+        return 0 if self.cos is None else super().inline_below()
+
     def save(self, result: Sequence[Tensor]) -> tuple[Any, ...]:
         return (tuple(self.inputs()), *self.arguments()[3:])
 
