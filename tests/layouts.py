@@ -5,7 +5,7 @@ import torch
 GAP = 77
 
 
-def _placed(tensor, strides, offset):
+def placed(tensor, strides, offset):
     extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
     memory = torch.full((offset + max(extent, 0) + 64,), GAP, device=tensor.device).to(tensor.dtype)
     return memory.as_strided(tensor.shape, strides, offset).copy_(tensor).detach()
@@ -20,23 +20,23 @@ def _strides(shape, step=1, padding=0):
 
 
 def reversed_dims(tensor):
-    return _placed(tensor, _strides(tensor.shape[::-1])[::-1], 0)
+    return placed(tensor, _strides(tensor.shape[::-1])[::-1], 0)
 
 
 def misaligned(tensor):
-    return _placed(tensor, _strides(tensor.shape), 1)
+    return placed(tensor, _strides(tensor.shape), 1)
 
 
 def odd_padding(tensor):
-    return _placed(tensor, _strides(tensor.shape, padding=3), 0)
+    return placed(tensor, _strides(tensor.shape, padding=3), 0)
 
 
 def aligned_padding(tensor):
-    return _placed(tensor, _strides(tensor.shape, padding=16), 32)
+    return placed(tensor, _strides(tensor.shape, padding=16), 32)
 
 
 def every_other(tensor):
-    return _placed(tensor, _strides(tensor.shape, step=2), 2)
+    return placed(tensor, _strides(tensor.shape, step=2), 2)
 
 
 LAYOUTS = [reversed_dims, misaligned, odd_padding, aligned_padding, every_other]

@@ -43,6 +43,7 @@ class Sample:
     Args:
         condition: how many times the arithmetic's own rounding the inputs magnify, for calls that
             are ill-conditioned whatever the kernel does.
+        term_size: how large the terms are, if a result may be a small difference of them.
         result_dtype: of the floating results, if not the dtype under test.
     """
 
@@ -52,11 +53,12 @@ class Sample:
         /,
         *,
         condition: Any = 1.0,
+        term_size: Any = 0.0,
         result_dtype: Any = None,
         **arguments: Any,
     ) -> None:
         self.name, self.condition, self.result_dtype = name, condition, result_dtype
-        self.arguments = arguments
+        self.term_size, self.arguments = term_size, arguments
 
     def map(self, change: Callable[[Tensor], Any]) -> "Sample":
         changed = copy.copy(self)

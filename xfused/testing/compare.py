@@ -8,17 +8,23 @@ ARITHMETIC_EPSILONS = 4
 
 
 def allowed_error(
-    expected: Tensor, dtype: torch.dtype, working: torch.dtype, condition: float
+    expected: Tensor, dtype: torch.dtype, working: torch.dtype, condition: float, term_size: float
 ) -> Tensor:
     """One rounding to `dtype`, plus a few of `working` for the arithmetic before it."""
     size = expected.abs().nan_to_num(0, 0, 0)
     stored = torch.finfo(dtype)
     rounding = stored.eps / 2 * size.clamp(min=stored.smallest_normal)
-    return rounding + ARITHMETIC_EPSILONS * condition * torch.finfo(working).eps * size.max()
+    largest = size.max().clamp(min=term_size)
+    return rounding + ARITHMETIC_EPSILONS * condition * torch.finfo(working).eps * largest
 
 
 def assert_close(
-    what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype, condition: float = 1.0
+    what: str,
+    actual: Tensor,
+    expected: Tensor,
+    dtype: torch.dtype,
+    condition: float = 1.0,
+    term_size: float = 0.0,
 ) -> None:
     """`expected` comes from a float64 reference; `dtype` is the dtype under test."""
     actual, expected = actual.detach().cpu(), expected.detach()
@@ -30,7 +36,7 @@ def assert_close(
         working = torch.float64 if actual.dtype == dtype == torch.float64 else torch.float32
         wide = actual.double()
         error = (wide - expected).abs()
-        right = error <= allowed_error(expected, actual.dtype, working, condition)
+        right = error <= allowed_error(expected, actual.dtype, working, condition, term_size)
         if not right.all():
             rounded = expected.to(actual.dtype).double()  # may overflow to infinity
             right |= (wide == rounded) | (wide.isnan() & expected.isnan())

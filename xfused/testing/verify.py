@@ -36,14 +36,14 @@ def check_values(
         wanted_dtype = sample.result_dtype or dtype if wanted.is_floating_point() else wanted.dtype
         if (actual.dtype, actual.device) != (wanted_dtype, device):
             raise AssertionError(f"{what}: {actual.dtype} on {actual.device}")
-        assert_close(what, actual, wanted, dtype, sample.condition)
+        assert_close(what, actual, wanted, dtype, sample.condition, sample.term_size)
 
     for name, value in sample.arguments.items():
         versions = (value, before.arguments[name], exact.arguments[name])
         for now, then, wanted in zip(*map(tensors_in, versions), strict=True):
             what = f"{cases.op} {sample.name}, argument {name}"
             if name in cases.mutated:
-                assert_close(what, now, wanted.double(), dtype, sample.condition)
+                assert_close(what, now, wanted.double(), dtype, sample.condition, sample.term_size)
             elif not same_bits(now, then):
                 raise AssertionError(f"{what}: the call changed it")
     return result
@@ -104,7 +104,7 @@ def check_gradients(
         what = f"{cases.op} {sample.name}, gradient of {name}"
         if got.dtype != leaf.dtype:
             raise AssertionError(f"{what}: {got.dtype}")
-        assert_close(what, got, wanted, dtype, sample.condition)
+        assert_close(what, got, wanted, dtype, sample.condition, sample.term_size)
     if not all(map(same_bits, incoming, drawn)):
         raise AssertionError(f"{cases.op} {sample.name}: an incoming gradient was changed")
 
