@@ -18,7 +18,16 @@ from xfused.ops.elementwise import (
 from xfused.ops.embedding import c_embedding
 from xfused.ops.gated import geglu, silu, swiglu
 from xfused.ops.gather import gather_rows
+from xfused.ops.kv_cache import write_cache_kv, write_paged_kv
 from xfused.ops.norm import fused_add_rms_norm, layer_norm, rms_norm
+from xfused.ops.packing import Packing, get_padding_offset
+from xfused.ops.padding import (
+    qkv_transpose_split,
+    rebuild_padding,
+    remove_padding,
+    restore_padding,
+    transpose_remove_padding,
+)
 from xfused.ops.rope import fused_rope
 from xfused.ops.rotary_tables import fused_get_rotary_embedding
 from xfused.registry import MissingKernelError, coverage, disable_kernels, explain, strict
@@ -27,6 +36,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "MissingKernelError",
+    "Packing",
     "backends",
     "c_embedding",
     "c_identity",
@@ -43,13 +53,21 @@ __all__ = [
     "fused_rope",
     "gather_rows",
     "geglu",
+    "get_padding_offset",
     "integrations",
     "is_half_dtype",
     "layer_norm",
     "mp_allreduce",
+    "qkv_transpose_split",
+    "rebuild_padding",
     "registry",
+    "remove_padding",
+    "restore_padding",
     "rms_norm",
     "silu",
     "strict",
     "swiglu",
+    "transpose_remove_padding",
+    "write_cache_kv",
+    "write_paged_kv",
 ]
