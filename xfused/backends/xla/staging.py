@@ -35,6 +35,8 @@ def stage(call: Op, run: Runner) -> Runner:
     from torch_xla.core import xla_builder
 
     args = call.arguments()
+    if any(x.dtype not in xla_builder._PT_XLA_TYPE_MAP for x in call.tensors().values()):
+        return run  # the builder has no float8 placeholder
     if _leaves_the_device(call, run):  # reading a placeholder would abort the process
         return run
     stand_ins = {
