@@ -28,6 +28,7 @@ from xfused.ops.padding import (
     restore_padding,
     transpose_remove_padding,
 )
+from xfused.ops.qkv_rope import fused_qkv_rope
 from xfused.ops.rope import fused_rope
 from xfused.ops.rotary_tables import fused_get_rotary_embedding
 from xfused.registry import MissingKernelError, coverage, disable_kernels, explain, strict
@@ -50,6 +51,7 @@ __all__ = [
     "fused_elementwise_mul",
     "fused_elementwise_sub",
     "fused_get_rotary_embedding",
+    "fused_qkv_rope",
     "fused_rope",
     "gather_rows",
     "geglu",

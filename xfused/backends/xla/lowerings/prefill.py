@@ -1,5 +1,5 @@
 from xfused.backends.xla.lowerings import lower_as_decomposed
-from xfused.ops import kv_cache, packing, padding
+from xfused.ops import kv_cache, packing, padding, qkv_rope
 
 lower_as_decomposed(
     packing.GetPaddingOffset,
@@ -15,4 +15,6 @@ lower_as_decomposed(
     padding.TransposeRemovePaddingGrad,
     kv_cache.WriteCacheKv,
     kv_cache.WritePagedKv,
+    qkv_rope.FusedQkvRope,
+    qkv_rope.FusedQkvRopeGrad,
 )

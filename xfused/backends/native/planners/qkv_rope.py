@@ -1,0 +1,87 @@
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from xfused.backends.native.plan import Recorder, planner
+from xfused.backends.native.planners.kv_cache import slot_sizes
+from xfused.backends.native.planners.rope import angle_arguments
+from xfused.backends.native.staging import adjacent_rows, flat_parameter, sum_partials
+from xfused.dtypes import compute_dtype
+from xfused.ops.qkv_rope import FusedQkvRope, FusedQkvRopeGrad, NormedAngles
+
+# How much of a weight's gradient one running sum holds.
+CPU_CHUNK_TOKENS, CUDA_GROUP_HEADS = 4, 8
+
+
+class Stream(NamedTuple):
+    """What the C++ struct HeadStream reads."""
+
+    x: Tensor | None = None
+    y: Tensor | None = None
+    weight: Tensor | None = None
+    cache: Tensor | None = None
+    scale: float = 1.0
+    head_scales: Tensor | None = None
+
+
+def _launch(
+    recorder: Recorder,
+    call: NormedAngles,
+    streams: Sequence[Stream],
+    slots: Tensor | None,
+    sizes: Sequence[int],
+    transposed: bool,
+) -> None:
+    v = streams[-1].x
+    assert v is not None
+    angle_tensors, angle_scalars = angle_arguments(call, 1, len(v), v.shape[2])
+    tensors = [x for s in streams for x in (s.x, s.y, s.weight, s.cache, s.head_scales)]
+    scalars = [*(s.scale for s in streams), *angle_scalars, *sizes, transposed, call.eps]
+    recorder.launch("qkv_rope", v.dtype, [*tensors, *angle_tensors, slots], *scalars)
+
+
+@planner(FusedQkvRope, kernel="qkv_rope")
+def plan_qkv_rope(recorder: Recorder, call: FusedQkvRope, outputs: Sequence[Tensor]) -> None:
+    if len(call.qkv) == 0:
+        return
+    (qkv,) = adjacent_rows(recorder, [], [call.qkv], 1)
+    assert qkv is not None
+    weights = [flat_parameter(recorder, weight, qkv.dtype) for weight in (*call.weights(), None)]
+    caches: list[Any] = [(), *(call.caches() or [(), ()])]
+    rows = zip(call.split_heads(qkv), outputs, weights, caches, strict=True)
+    streams = [Stream(x, y, weight, *cache) for x, y, weight, cache in rows]
+    _launch(recorder, call, streams, call.slot_mapping, slot_sizes(call), False)
+
+
+def _launch_normed_grad(
+    recorder: Recorder, call: NormedAngles, stream: Stream, x: Tensor, total: Tensor
+) -> None:
+    tokens, heads, head_dim = x.shape
+    chunk, group = (1, CUDA_GROUP_HEADS) if recorder.library.is_cuda else (CPU_CHUNK_TOKENS, heads)
+    shape = math.ceil(tokens / chunk), math.ceil(heads / group), head_dim
+    partials = recorder.scratch(shape, compute_dtype(x.dtype))
+    if tokens:
+        angle_tensors, angle_scalars = angle_arguments(call, 1, tokens, head_dim)
+        weight = flat_parameter(recorder, stream.weight, x.dtype)
+        tensors = [x, stream.x, stream.y, weight, partials, *angle_tensors]
+        scalars = [*angle_scalars, call.eps, chunk, min(group, heads)]
+        recorder.launch("normed_rope_grad", x.dtype, tensors, *scalars)
+    sum_partials(recorder, total, partials.flatten(0, 1))
+
+
+@planner(FusedQkvRopeGrad, kernel="normed_rope_grad")
+def plan_qkv_rope_grad(
+    recorder: Recorder, call: FusedQkvRopeGrad, outputs: Sequence[Tensor]
+) -> None:
+    out, *sums = outputs
+    inputs: list[Tensor | None] = [call.q, call.k, call.v, call.qkv]
+    *grads, qkv = adjacent_rows(recorder, [], inputs, 1) if len(out) else inputs
+    streams = list(map(Stream, grads, call.split_heads(out), (*call.weights(), None)))
+    for at, stream in enumerate(streams):
+        if stream.weight is not None and qkv is not None:
+            _launch_normed_grad(recorder, call, stream, call.split_heads(qkv)[at], sums.pop(0))
+            streams[at] = Stream()
+    if len(out):
+        _launch(recorder, call, streams, None, (0, 0), True)
