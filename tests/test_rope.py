@@ -137,3 +137,15 @@ def test_matches_transformers_tables(target, kind, length):
     torch.testing.assert_close(
         [table.cpu() for table in tables], list(expected), rtol=0, atol=tolerance
     )
+
+
+@pytest.mark.parametrize("kind", SCALINGS)
+def test_scaled_tables_compile_as_one_graph(kind):
+    def tables(positions):
+        scaling = {"rope_type": kind, **SCALINGS[kind]}
+        return xfused.fused_get_rotary_embedding(positions, 32, scaling=scaling)
+
+    torch.compiler.reset()
+    compiled = torch.compile(tables, fullgraph=True, backend="aot_eager")
+    for positions in (torch.tensor([1, 2]), torch.tensor([1, 200])):
+        assert all(map(same_bits, compiled(positions), tables(positions)))

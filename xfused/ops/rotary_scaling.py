@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +10,10 @@ from torch import Tensor
 from xfused.ops.rotation import default_frequencies
 
 OP = "fused_get_rotary_embedding"
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, (int, float)) and 0 < value < math.inf
 
 
 class Scaling:
@@ -41,13 +45,13 @@ class Scaling:
     def _number(self, key: str, default: float | None = None) -> float:
         value = self.config.get(key)
         value = default if value is None else value
-        if not isinstance(value, (int, float)) or not 0 < value < math.inf:
+        if not _is_positive(value):
             hint = ", as in the model's config" if key == "max_position_embeddings" else ""
             raise ValueError(
                 f"{OP}: expected {self.kind} scaling to have a positive {key!r}{hint}, "
                 f"got {value!r}"
             )
-        return value
+        return cast(float, value)
 
     @property
     def _trained_length(self) -> float:
@@ -95,8 +99,8 @@ class Scaling:
             radians = self._trained_length / (turns * math.tau)
             return self.width / 2 * math.log(radians) / math.log(self.base)
 
-        first = pair_that_makes(self.config.get("beta_fast") or 32)
-        last = pair_that_makes(self.config.get("beta_slow") or 1)
+        first = pair_that_makes(self._number("beta_fast", 32))
+        last = pair_that_makes(self._number("beta_slow", 1))
         if self.config.get("truncate", True):
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, self.width - 1)
@@ -113,7 +117,8 @@ class Scaling:
     def longrope(self) -> tuple[Tensor, float]:
         def divisors(key: str) -> Tensor:
             values = self.config.get(key)
-            if not isinstance(values, (list, tuple)) or len(values) != self.width // 2:
+            listed = values if isinstance(values, (list, tuple)) else ()
+            if [_is_positive(value) for value in listed] != [True] * (self.width // 2):
                 raise ValueError(
                     f"{OP}: expected longrope scaling to have {self.width // 2} numbers in "
                     f"{key!r}, got {values!r}"

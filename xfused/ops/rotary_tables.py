@@ -38,13 +38,12 @@ def fused_get_rotary_embedding(
     return RotaryTables.call(position_ids, frequencies, rotary_dim, base, gain, interleaved, dtype)
 
 
-def _plain_tensor(positions: Any) -> Tensor:
+def _plain(positions: Any) -> Any:
     """For a scaling's own arithmetic, which no adapter sees."""
-    if not isinstance(positions, Tensor):
-        return torch.tensor(
-            positions.tolist() if hasattr(positions, "tolist") else positions
-        ).long()
-    return positions.full_tensor() if hasattr(positions, "full_tensor") else positions  # a DTensor
+    if hasattr(positions, "full_tensor"):  # a DTensor
+        return positions.full_tensor()
+    is_array = not isinstance(positions, Tensor) and hasattr(positions, "tolist")
+    return positions.ravel().tolist() if is_array else positions
 
 
 def _scaled(
@@ -52,24 +51,18 @@ def _scaled(
 ) -> tuple[Tensor, float]:
     if not isinstance(config, Mapping):
         raise TypeError(f"{OP}: expected scaling to be a dict, got {type(config).__name__}")
-    theta = config.get("rope_theta") or base
-    if base != theta and base != DEFAULT_BASE:
-        raise ValueError(f"{OP}: expected base to match scaling's rope_theta {theta}, got {base}")
-    positions = _plain_tensor(position_ids)
-    fixed = Scaling.kind_of(config) not in ("dynamic", "longrope")
-    if fixed and not torch.compiler.is_dynamo_compiling() and has_host_values(positions):
-        numbers = tuple(item for item in config.items() if isinstance(item[1], str | int | float))
-        return _scaled_on_host(rotary_dim, theta, numbers)
-    return _compute_scaled(positions, rotary_dim, theta, config)
-
-
-def _compute_scaled(
-    positions: Tensor, rotary_dim: int, base: float, config: Mapping[str, Any]
-) -> tuple[Tensor, float]:
     # Bad values get the op's own errors, before they reach any arithmetic.
-    args = (positions, None, rotary_dim, base, 1.0, False, torch.float32)
-    RotaryTables(*coerce(OP, RotaryTables.parameters, args)).check()
-    return Scaling(config, positions, rotary_dim, base).apply()
+    theta = config.get("rope_theta") or base
+    args = (_plain(position_ids), None, rotary_dim, theta, 1.0, False, torch.float32)
+    call = RotaryTables(*coerce(OP, RotaryTables.parameters, args))
+    call.check()
+    if base != theta and base != DEFAULT_BASE:
+        raise call.invalid(f"base to match scaling's rope_theta {theta}", base)
+    fixed = Scaling.kind_of(config) not in ("dynamic", "longrope")
+    if fixed and not torch.compiler.is_dynamo_compiling() and has_host_values(call.position_ids):
+        numbers = tuple(item for item in config.items() if isinstance(item[1], str | int | float))
+        return _scaled_on_host(call.rotary_dim, call.base, numbers)
+    return Scaling(config, call.position_ids, call.rotary_dim, call.base).apply()
 
 
 @functools.lru_cache(maxsize=16)
@@ -77,7 +70,7 @@ def _scaled_on_host(
     rotary_dim: int, base: float, config: tuple[tuple[str, Any], ...]
 ) -> tuple[Tensor, float]:
     """For scalings that ignore the positions, which would otherwise dominate a decode step."""
-    return _compute_scaled(torch.arange(0, device="cpu"), rotary_dim, base, dict(config))
+    return Scaling(dict(config), torch.arange(0, device="cpu"), rotary_dim, base).apply()
 
 
 class RotaryTables(Op, name=OP):
