@@ -5,8 +5,9 @@ import pkgutil
 # In a checkout the sources shadow the installed package; this still finds its compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from xfused import backends, integrations, registry
+from xfused import backends, integrations, nn, registry
 from xfused.dtypes import is_half_dtype
+from xfused.integrations.export import decomposition_table
 from xfused.memory import empty_cache
 from xfused.ops.collectives import c_identity, mp_allreduce
 from xfused.ops.elementwise import (
@@ -29,8 +30,10 @@ from xfused.ops.padding import (
     transpose_remove_padding,
 )
 from xfused.ops.qkv_rope import fused_qkv_rope
+from xfused.ops.reductions import batch_norm, mean, sqrt
 from xfused.ops.rope import fused_rope
 from xfused.ops.rotary_tables import fused_get_rotary_embedding
+from xfused.ops.softmax import softmax
 from xfused.registry import MissingKernelError, coverage, disable_kernels, explain, strict
 
 __version__ = "0.1.0"
@@ -39,9 +42,11 @@ __all__ = [
     "MissingKernelError",
     "Packing",
     "backends",
+    "batch_norm",
     "c_embedding",
     "c_identity",
     "coverage",
+    "decomposition_table",
     "disable_kernels",
     "empty_cache",
     "explain",
@@ -59,7 +64,9 @@ __all__ = [
     "integrations",
     "is_half_dtype",
     "layer_norm",
+    "mean",
     "mp_allreduce",
+    "nn",
     "qkv_transpose_split",
     "rebuild_padding",
     "registry",
@@ -67,6 +74,8 @@ __all__ = [
     "restore_padding",
     "rms_norm",
     "silu",
+    "softmax",
+    "sqrt",
     "strict",
     "swiglu",
     "transpose_remove_padding",

@@ -25,7 +25,11 @@ class MissingKernelError(NotImplementedError):
 
 
 class Refusal(Exception):  # noqa: N818 - an answer, not an error
-    """Raised by a kernel that cannot take these arguments. The decomposition runs instead."""
+    """Raised by a kernel that cannot take these arguments. `instead` runs, or the decomposition."""
+
+    def __init__(self, reason: str, instead: "Kernel | None" = None) -> None:
+        super().__init__(reason)
+        self.instead = instead
 
 
 class OpInfo(NamedTuple):

@@ -106,6 +106,8 @@ def _kernel_runner(call: "Op", selection: Selection) -> tuple[Selection, Runner 
     try:
         return selection, build(call, selection.kernel)
     except registry.Refusal as refusal:
+        if other := refusal.instead:
+            return Selection(other.kind, other, str(refusal)), build(call, other)
         return _declined(str(refusal)), None
 
 

@@ -16,6 +16,7 @@ from xfused.ops.normalisation import (
     deviations,
     inverse_rms,
     require_shape,
+    rounded,
     widened,
 )
 
@@ -119,7 +120,7 @@ class RmsNorm(TrailingNorm, name="rms_norm"):
     def decompose(self) -> Tensor:
         x = widened(self.x)
         normalised = x * inverse_rms(x, self.dims, rms_eps(self.eps, x.dtype))
-        return affine(normalised, self.weight, None, self.weight_offset).to(self.x.dtype)
+        return rounded(affine(normalised, self.weight, None, self.weight_offset), self.x.dtype)
 
     def save(self, result: Tensor) -> tuple[Any, ...]:
         eps = rms_eps(self.eps, self.x.dtype)
@@ -137,7 +138,7 @@ class LayerNorm(TrailingNorm, name="layer_norm"):
         """The result, the mean and the inverse standard deviation."""
         centred, mean = deviations(widened(self.x), self.dims)
         scale = inverse_rms(centred, self.dims, self.eps)
-        return affine(centred * scale, self.weight, self.bias).to(self.x.dtype), mean, scale
+        return rounded(affine(centred * scale, self.weight, self.bias), self.x.dtype), mean, scale
 
     def decompose(self) -> Tensor:
         return self.with_statistics()[0]
@@ -169,7 +170,7 @@ class FusedAddRmsNorm(Op, name="fused_add_rms_norm"):
 
     def decompose(self) -> tuple[Tensor, Tensor]:
         exact = widened(self.x) + widened(self.residual)
-        total = exact.to(self.x.dtype)
+        total = rounded(exact, self.x.dtype)
         wide = widened(total)
         if exact.requires_grad and exact.dtype != total.dtype:
             # The same values, but the two outputs' gradients meet before they are rounded.

@@ -38,12 +38,27 @@ def widened(x: Tensor) -> Tensor:
     return x.to(compute_dtype(x.dtype))
 
 
+def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A result, laid out as the kernels lay it out."""
+    return x.to(dtype).contiguous()
+
+
 def require_shape(call: Op, shape: Sequence[int], *names: str) -> None:
     """The named tensors, where present, have this shape."""
     for name in names:
         tensor = getattr(call, name)
         if tensor is not None and tensor.shape != tuple(shape):
             raise call.invalid(f"{name} to have shape {list(shape)}", tensor)
+
+
+def require_dims(call: Op, dims: Sequence[int]) -> None:
+    """They are distinct dimensions of the main tensor. As in PyTorch, a scalar has one."""
+    rank = max(call.main.ndim, 1)
+    for dim in dims:
+        if not -rank <= dim < rank:
+            raise call.invalid(f"dim to be from {-rank} to {rank - 1}", dim)
+    if len({dim % rank for dim in dims}) < len(dims):
+        raise call.invalid("each dim once", list(dims))
 
 
 class NormGrad(Op):

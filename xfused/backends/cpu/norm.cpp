@@ -1,5 +1,4 @@
 // rms_norm, fused_add_rms_norm and layer_norm, and their gradients.
-#include "cpu/reduce.h"
 #include "cpu/tiles.h"
 // After the vectors' mul_add.
 #include "native/norm.h"
@@ -35,38 +34,67 @@ Parameter<A> widened(const View<1>& view, A offset, A if_absent, A* room) {
   if (offset == 0) offset = -A(0);  // which changes no value, not even -0
   const auto convert = [&](auto type) XFUSED_LAMBDA {
     const Span<const decltype(type)> from{view.at<decltype(type)>()};
-    write_row(
-        room, view.shape[0], false,
-        [&](auto lanes) XFUSED_LAMBDA { return load(from, lanes) + offset; }, [](int64_t, int) {});
+    write_row(room, view.shape[0], false,
+              [&](auto lanes) XFUSED_LAMBDA { return load(from, lanes) + offset; });
   };
   view.dtype == kDTypeOf<A> ? convert(A{}) : convert(T{});
   return {room, -1};
 }
 
-// gradient(lanes) gives g.
-template <bool Centred, bool Backward, class T, class Gradient, class A = Compute<T>>
-XFUSED_INLINE void gather_statistics(RowStatistics<A, Centred, Backward>& statistics,
-                                     Span<const T> x, int64_t width, A eps, Gradient&& gradient) {
+// The statistics of each row x[i] of a tile. gradient(i, lanes) gives g.
+template <class A, bool Centred, bool Backward>
+class TileStatistics {
+ public:
+  template <class T, class Gradient>
+  XFUSED_INLINE auto of(const T* const* x, int count, int64_t width, A eps, Gradient&& gradient) {
+    RowStatistics<Vec<A>, Centred, Backward> tile;
+    const int64_t sampled = lesser<int64_t>(width, kSampledElements);
+    if constexpr (Centred) {
+      for (int i = 0; i < count; ++i) {
+        first_.sum_row(
+            i, sampled, [&](auto lanes) XFUSED_LAMBDA { return load(Span<const T>{x[i]}, lanes); },
+            [](auto, Vec<A> values, auto& sums) XFUSED_LAMBDA { sums[0] += values; });
+      }
+      tile.mean = first_.sums()[0] / static_cast<A>(sampled);
+    }
+    for (bool last = !Centred || sampled == width;; last = true) {
+      for (int i = 0; i < count; ++i) {
+        const Span<const T> row{x[i]};
+        const A mean = tile.mean[i];
+        const auto deviation = [&](auto lanes) XFUSED_LAMBDA {
+          return Centred ? padded(load(row, lanes) - mean, lanes, 0) : load(row, lanes);
+        };
+        second_.sum_row(i, width, deviation, [&](auto lanes, Vec<A> d, auto& sums) XFUSED_LAMBDA {
+          Sums::add(sums, d, gradient(i, lanes));
+        });
+      }
+      const auto sums = second_.sums();
+      tile.finish(sums, width, eps);
+      if (last) return tile;
+      // Where the sample's mean was far enough off to cost the variance a bit, go round again.
+      const auto far = tile.drift * tile.drift * static_cast<A>(4 * width) > sums[Sums::kSquares];
+      bool any = false;
+      for (int i = 0; i < count; ++i) any |= far[i] != 0;
+      if (!any) return tile;
+      tile.mean = far ? tile.mean + tile.drift : tile.mean;
+    }
+  }
+
+ private:
   using Sums = NormSums<Centred, Backward>;
-  const A mean = statistics.mean;
-  const auto sums = row_sums<A, Sums::kCount>(width, [&](auto lanes, auto& totals) XFUSED_LAMBDA {
-    const Vec<A> values = load(x, lanes);
-    Sums::add(totals, Centred ? padded(values - mean, lanes, 0) : values, gradient(lanes));
-  });
-  statistics.finish(sums, width, eps);
-}
 
-template <class T, class A = Compute<T>>
-XFUSED_INLINE A row_mean(Span<const T> x, int64_t width) {
-  const auto add = [&](auto lanes, auto& sums) XFUSED_LAMBDA { sums[0] += load(x, lanes); };
-  return row_sums<A, 1>(width, add)[0] / static_cast<A>(width);
-}
+  // The first pass need only land near the mean, so it reads no more than this.
+  static constexpr int kSampledElements = 128;
 
-template <class T, bool Centred>
+  TileReduction<A, 1> first_;
+  TileReduction<A, Sums::kCount> second_;
+};
+
+template <class T, bool Centred, int FixedWidth>
 void normalise_rows(const NormArgs& args, int64_t begin, int64_t end, bool streaming) {
   using A = Compute<T>;
   const Rows<4>& rows = args.rows;
-  const int64_t width = rows.width;
+  const int64_t width = FixedWidth ? FixedWidth : rows.width;
   const int tile = tile_rows<T>(width);
   const bool adding = !Centred && rows.has(NormArgs::kResidual);
   // A streamed sum cannot be read back cheaply, so it is formed in scratch memory first.
@@ -77,28 +105,25 @@ void normalise_rows(const NormArgs& args, int64_t begin, int64_t end, bool strea
   const auto bias = widened<T>(args.bias, A(0), -A(0), room + room_for(args.weight));
   const int64_t x_ahead = prefetch_distance<T>(rows, NormArgs::kX, tile);
   const int64_t residual_ahead = prefetch_distance<T>(rows, NormArgs::kResidual, tile);
-  const A eps = args.eps;
+  TileStatistics<A, Centred, false> statistics;
 
   for (; begin < end; begin += tile) {
     const int count = lesser<int64_t>(tile, end - begin);
-    const T *inputs[kMaxTileRows], *upcoming[kMaxTileRows];
-    T* outputs[kMaxTileRows];
-    RowStatistics<A, Centred, false> statistics[kMaxTileRows];
+    const T* inputs[kMaxTileRows<T>];
+    const T* upcoming[kMaxTileRows<T>];
+    T* outputs[kMaxTileRows<T>];
     for (int i = 0; i < count; ++i) {
       const auto at = rows.offsets(begin + i);
       const Span<const T> x{rows.at<T>(NormArgs::kX, at)};
       inputs[i] = x.data, upcoming[i] = x.data + x_ahead;
       outputs[i] = rows.at<T>(NormArgs::kOut, at);
-      if constexpr (Centred) statistics[i].mean = row_mean(x, width);
       if (!adding) continue;
       const Span<const T> residual{rows.at<T>(NormArgs::kResidual, at)};
       T* const sum = rows.at<T>(NormArgs::kSum, at);
       T* const kept = sum_in_scratch ? reinterpret_cast<T*>(room + parameters) + i * width : sum;
       inputs[i] = kept;
-      write_row(
-          kept, width, false,
-          [&](auto lanes) XFUSED_LAMBDA { return load(x, lanes) + load(residual, lanes); },
-          [](int64_t, int) {});
+      write_row(kept, width, false,
+                [&](auto lanes) XFUSED_LAMBDA { return load(x, lanes) + load(residual, lanes); });
       if (!sum_in_scratch) continue;
       write_row(
           sum, width, true,
@@ -106,14 +131,12 @@ void normalise_rows(const NormArgs& args, int64_t begin, int64_t end, bool strea
           [&](int64_t from, int length)
               XFUSED_LAMBDA { prefetch(residual.data + residual_ahead + from, length); });
     }
-    for (int i = 0; i < count; ++i) {
-      gather_statistics(statistics[i], Span<const T>{inputs[i]}, width, eps,
-                        [](auto) XFUSED_LAMBDA { return Vec<A>{}; });
-    }
+    const auto of_tile = statistics.of(inputs, count, width, args.eps,
+                                       [](int, auto) XFUSED_LAMBDA { return Vec<A>{}; });
     for (int i = 0; i < count; ++i) {
       const Span<const T> x{inputs[i]};
       const T* const next = upcoming[i];
-      const auto row = statistics[i];
+      const auto row = of_tile.lane(i);
       write_row(
           outputs[i], width, streaming,
           [&](auto lanes) XFUSED_LAMBDA {
@@ -131,7 +154,10 @@ void row_norm(Arguments& in) {
   const NormArgs args(in);
   const int64_t tensors = args.rows.has(NormArgs::kResidual) ? 4 : 2;
   const int64_t bytes = tensors * sizeof(T) * args.rows.count * args.rows.width;
-  const auto normalise = args.centred ? normalise_rows<T, true> : normalise_rows<T, false>;
+  const auto normalise = with_head_width<T>(args.rows.width, [&](auto fixed) {
+    constexpr int width = decltype(fixed)::value;
+    return args.centred ? normalise_rows<T, true, width> : normalise_rows<T, false, width>;
+  });
   const bool streaming = should_stream(bytes);
   parallel_for(threads_for(in.launch, bytes), args.rows.count,
                [&](int64_t begin, int64_t end) { normalise(args, begin, end, streaming); });
@@ -145,12 +171,13 @@ A* fresh_partials(const View<2>& partials, int64_t chunk) {
   return partials.at<A>(chunk);
 }
 
-template <class T, bool Centred, class A = Compute<T>>
+template <class T, bool Centred, int FixedWidth, class A = Compute<T>>
 void differentiate_chunk(const NormGradArgs& args, const Parameter<A> weight, int64_t chunk,
                          bool streaming) {
   using Args = NormGradArgs;
   const Rows<4>& rows = args.rows;
-  const int64_t width = rows.width, end = lesser((chunk + 1) * args.chunk_rows, rows.count);
+  const int64_t width = FixedWidth ? FixedWidth : rows.width;
+  const int64_t end = lesser((chunk + 1) * args.chunk_rows, rows.count);
   const int tile = tile_rows<T>(width);
   const Span<A> weight_sums{fresh_partials<A>(args.weight_partials, chunk)};
   const Span<A> bias_sums{fresh_partials<A>(args.bias_partials, chunk)};
@@ -158,29 +185,26 @@ void differentiate_chunk(const NormGradArgs& args, const Parameter<A> weight, in
   const int64_t grad_ahead = prefetch_distance<T>(rows, Args::kGrad, tile);
   const int64_t sum_grad_ahead = prefetch_distance<T>(rows, Args::kSumGrad, tile);
   const bool adding = !Centred && rows.has(Args::kSumGrad);
-  const A eps = args.eps;
+  TileStatistics<A, Centred, true> statistics;
 
   for (int64_t begin = chunk * args.chunk_rows; begin < end; begin += tile) {
     const int count = lesser<int64_t>(tile, end - begin);
-    Rows<4>::Offsets offsets[kMaxTileRows];
-    RowStatistics<A, Centred, true> statistics[kMaxTileRows];
+    Rows<4>::Offsets offsets[kMaxTileRows<T>];
+    const T* inputs[kMaxTileRows<T>];
+    const T* grads[kMaxTileRows<T>];
     for (int i = 0; i < count; ++i) {
       offsets[i] = rows.offsets(begin + i);
-      if constexpr (Centred) {
-        statistics[i].mean = row_mean(Span<const T>{rows.at<T>(Args::kX, offsets[i])}, width);
-      }
+      inputs[i] = rows.at<T>(Args::kX, offsets[i]);
+      grads[i] = rows.at<T>(Args::kGrad, offsets[i]);
     }
+    const auto of_tile =
+        statistics.of(inputs, count, width, args.eps, [&](int i, auto lanes) XFUSED_LAMBDA {
+          return load(Span<const T>{grads[i]}, lanes) * weight(lanes);
+        });
     for (int i = 0; i < count; ++i) {
-      const Span<const T> grad{rows.at<T>(Args::kGrad, offsets[i])};
-      gather_statistics(statistics[i], Span<const T>{rows.at<T>(Args::kX, offsets[i])}, width, eps,
-                        [&](auto lanes)
-                            XFUSED_LAMBDA { return load(grad, lanes) * weight(lanes); });
-    }
-    for (int i = 0; i < count; ++i) {
-      const Span<const T> x{rows.at<T>(Args::kX, offsets[i])};
-      const Span<const T> grad{rows.at<T>(Args::kGrad, offsets[i])};
+      const Span<const T> x{inputs[i]}, grad{grads[i]};
       const Span<const T> sum_grad{rows.at<T>(Args::kSumGrad, offsets[i])};
-      const auto row = statistics[i];
+      const auto row = of_tile.lane(i);
       write_row(
           rows.at<T>(Args::kOut, offsets[i]), width, streaming,
           [&](auto lanes) XFUSED_LAMBDA {
@@ -207,8 +231,11 @@ void row_norm_grad(Arguments& in) {
   const NormGradArgs args(in);
   const int64_t tensors = args.rows.has(NormGradArgs::kSumGrad) ? 4 : 3;
   const int64_t bytes = tensors * sizeof(T) * args.rows.count * args.rows.width;
-  const auto differentiate =
-      args.centred ? differentiate_chunk<T, true> : differentiate_chunk<T, false>;
+  const auto differentiate = with_head_width<T>(args.rows.width, [&](auto fixed) {
+    constexpr int width = decltype(fixed)::value;
+    return args.centred ? differentiate_chunk<T, true, width>
+                        : differentiate_chunk<T, false, width>;
+  });
   const bool streaming = should_stream(bytes);
   parallel_for(threads_for(in.launch, bytes), args.chunks(), [&](int64_t begin, int64_t end) {
     A* const room = scratch<A>(room_for(args.weight));

@@ -41,7 +41,9 @@ __device__ __noinline__ void store_unaligned(W* data, int count, uint4 bits) {
 
 }  // namespace detail
 
-// Up to N adjacent elements of a row: `count` of them exist, from `column` on.
+// Up to N adjacent elements of a row: `count` of them exist, from `column` on. Regular promises
+// all or none of them, at a multiple of 16 bytes.
+template <bool Regular>
 struct Place {
   int64_t column;
   int count;
@@ -55,25 +57,29 @@ struct Held {
 
   Pack<uint4, kUnits> units;
 
-  static XFUSED_DEVICE Held load(const T* row, Place place) {
+  template <bool Regular>
+  static XFUSED_DEVICE Held load(const T* row, Place<Regular> place) {
     Held held{};
     XFUSED_UNROLL
     for (int i = 0; i < kUnits; ++i) {
       const auto* data = reinterpret_cast<const Word<T>*>(row + place.column) + i * kUnit;
       const int count = lesser(place.count - i * kUnit, int{kUnit});
-      if (is_whole(data, count)) held.units[i] = *reinterpret_cast<const uint4*>(data);
-      else if (count > 0) held.units[i] = detail::load_unaligned(data, count);
+      if (Regular ? place.count > 0 : is_whole(data, count))
+        held.units[i] = *reinterpret_cast<const uint4*>(data);
+      else if (!Regular && count > 0) held.units[i] = detail::load_unaligned(data, count);
     }
     return held;
   }
 
-  XFUSED_DEVICE void store(T* row, Place place) const {
+  template <bool Regular>
+  XFUSED_DEVICE void store(T* row, Place<Regular> place) const {
     XFUSED_UNROLL
     for (int i = 0; i < kUnits; ++i) {
       auto* data = reinterpret_cast<Word<T>*>(row + place.column) + i * kUnit;
       const int count = lesser(place.count - i * kUnit, int{kUnit});
-      if (is_whole(data, count)) *reinterpret_cast<uint4*>(data) = units[i];
-      else if (count > 0) detail::store_unaligned(data, count, units[i]);
+      if (Regular ? place.count > 0 : is_whole(data, count))
+        *reinterpret_cast<uint4*>(data) = units[i];
+      else if (!Regular && count > 0) detail::store_unaligned(data, count, units[i]);
     }
   }
 
@@ -91,7 +97,7 @@ struct Held {
 
 // Each thread holds P packs of N elements: between them, a slab of the row. Most rows are one slab
 // and are read once. A wider one is read again, from L2 if it fits, in every pass.
-template <int N, int P>
+template <int N, int P, bool Regular>
 struct RowGroup {
   int64_t width;
   int threads;
@@ -110,9 +116,10 @@ struct RowGroup {
   XFUSED_INLINE int block_threads() const { return threads > kWarpSize ? threads : kBlockThreads; }
   XFUSED_INLINE int groups_per_block() const { return block_threads() / threads; }
   XFUSED_INLINE int slab() const { return threads * N * P; }
-  XFUSED_INLINE bool is_wide() const { return width > slab(); }
+  XFUSED_INLINE bool is_wide() const { return !Regular && width > slab(); }
 
-  // Launches a group per item. The kernel's last parameter is this object.
+  // Launches a group per item; no tensor that fits in memory has too many rows for the grid.
+  // The kernel's last parameter is this object.
   template <class Kernel, class Args>
   void launch(const Launch& launch, Kernel kernel, int64_t items, const Args& args) const {
     launch_kernel(launch, kernel, ceil_div(items, groups_per_block()), dim3(block_threads()), args,
@@ -120,12 +127,9 @@ struct RowGroup {
   }
 
   // Spare groups get items past the end, since they must still take part in shuffles.
-  template <class Body>
-  XFUSED_DEVICE void for_each_item(int64_t items, Body&& body) const {
-    const int64_t groups = groups_per_block();
-    for (int64_t first = blockIdx.x * groups; first < items; first += gridDim.x * groups) {
-      body(first + threadIdx.x / threads);
-    }
+  XFUSED_DEVICE int64_t item() const {
+    if (threads > kWarpSize) return blockIdx.x;
+    return int64_t{blockIdx.x} * (kBlockThreads / threads) + threadIdx.x / threads;
   }
 
   // Calls body(p, place) for this thread's packs of a slab. Unless `present`, they are all empty.
@@ -136,7 +140,8 @@ struct RowGroup {
     XFUSED_UNROLL
     for (int p = 0; p < P; ++p) {
       const int within = (p * threads + member) * N;
-      body(p, Place{start + within, lesser(length - within, N)});
+      const int count = Regular ? (within < length ? N : 0) : lesser(length - within, N);
+      body(p, Place<Regular>{start + within, count});
     }
   }
 
@@ -144,8 +149,21 @@ struct RowGroup {
   XFUSED_DEVICE void for_each_slab(Body&& body) const {
     int64_t start = 0;
     do body(start);
-    while ((start += slab()) < width);
+    while (!Regular && (start += slab()) < width);
   }
 };
+
+// Calls body(regular) with a compile-time flag: whether the rows are one slab, and they and the
+// views move in whole packs. That spares many registers. float64 is too rare to be worth it.
+template <class T, int P, int K, class Body, class... Views>
+void with_regularity(const Rows<K>& rows, Body&& body, const Views&... views) {
+  if constexpr (!std::is_same_v<T, double>) {
+    constexpr int n = kPackSize<T>;
+    bool regular = rows.width <= kMaxGroupThreads * n * P && (packs_fit(views, n) && ...);
+    for (int k = 0; k < K; ++k) regular = regular && packs_fit(rows, k, n);
+    if (regular) return body(std::true_type{});
+  }
+  body(std::false_type{});
+}
 
 }  // namespace xfused

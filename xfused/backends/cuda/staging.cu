@@ -25,14 +25,15 @@ void stage(Arguments& in) {
 }
 
 // A block sums a strip of columns, a warp wide. Its warps take the run's rows in turn.
-constexpr int kSumWarps = 16;
+constexpr int kMaxSumWarps = 16;
 
 template <class T>
-__global__ void __launch_bounds__(kSumWarps* kWarpSize)
+__global__ void __launch_bounds__(kMaxSumWarps* kWarpSize)
     sum_runs_kernel(const __grid_constant__ SumRunsArgs args, const int64_t strips) {
   using A = Compute<T>;
-  __shared__ A of_warp[kSumWarps][kWarpSize];
+  __shared__ A of_warp[kMaxSumWarps][kWarpSize];
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+  const int warps = blockDim.x / kWarpSize;
   for (int64_t item = blockIdx.x; item < args.out.shape[0] * strips; item += gridDim.x) {
     int64_t row = item;
     const int64_t column = take_digit(row, strips) * kWarpSize + lane;
@@ -40,10 +41,10 @@ __global__ void __launch_bounds__(kSumWarps* kWarpSize)
     const int64_t end = present ? args.end_of(row) : 0;
     constexpr int in_flight = 4;
     A sums[in_flight] = {};
-    for (int64_t first = row * args.run + warp; first < end; first += in_flight * kSumWarps) {
+    for (int64_t first = row * args.run + warp; first < end; first += in_flight * warps) {
       XFUSED_UNROLL
       for (int i = 0; i < in_flight; ++i) {
-        const int64_t term = first + i * kSumWarps;
+        const int64_t term = first + i * warps;
         sums[i] += term < end ? *args.terms.at<A>(term, column) : 0;
       }
     }
@@ -51,8 +52,7 @@ __global__ void __launch_bounds__(kSumWarps* kWarpSize)
     __syncthreads();
     if (warp == 0 && present) {
       A total = 0;
-      XFUSED_UNROLL
-      for (int other = 0; other < kSumWarps; ++other) total += of_warp[other][lane];
+      for (int other = 0; other < warps; ++other) total += of_warp[other][lane];
       *args.out.at<T>(row, column) = narrow<T>(total);
     }
     __syncthreads();
@@ -63,8 +63,9 @@ template <class T>
 void sum_runs(Arguments& in) {
   const SumRunsArgs args(in);
   const int64_t strips = ceil_div(args.out.shape[1], kWarpSize);
-  launch_kernel(in.launch, sum_runs_kernel<T>, args.out.shape[0] * strips,
-                dim3(kSumWarps * kWarpSize), args, strips);
+  const int warps = lesser<int64_t>(args.terms.shape[0] / 8 + 1, kMaxSumWarps);
+  launch_kernel(in.launch, sum_runs_kernel<T>, args.out.shape[0] * strips, dim3(warps * kWarpSize),
+                args, strips);
 }
 
 XFUSED_REGISTER_KERNEL(stage, XFUSED_FLOATS);

@@ -3,13 +3,14 @@
 #pragma once
 
 #include "native/kernel.h"
+#include "native/math.h"
 
 namespace xfused {
 
 // What an RMS norm multiplies a row by, before the weight.
-template <class A>
-XFUSED_INLINE A inverse_rms(A sum_of_squares, int64_t width, A eps) {
-  return A(1) / std::sqrt(sum_of_squares / static_cast<A>(width) + eps);
+template <class V>
+XFUSED_INLINE V inverse_rms(V sum_of_squares, int64_t width, Lane<V> eps) {
+  return Lane<V>(1) / square_root(sum_of_squares / static_cast<Lane<V>>(width) + eps);
 }
 
 // What a row's second pass adds up, over its deviations d from the first pass's mean, and over
@@ -28,24 +29,28 @@ struct NormSums {
   }
 };
 
+// Of one row; or, if A is a vector, of a row per lane.
 template <class A, bool Centred, bool Backward>
 struct RowStatistics {
   using Sums = NormSums<Centred, Backward>;
 
-  A mean = 0;
-  A drift = 0;  // the mean of the deviations: what rounding left out of `mean`
-  A scale = 0;
-  A mean_gradient = 0;
-  A projection = 0;  // the mean of g times the normalised row
+  A mean{};
+  A drift{};  // the mean of the deviations: how far off `mean` is
+  A scale{};
+  A mean_gradient{};
+  A projection{};  // the mean of g times the normalised row
+
+  XFUSED_INLINE RowStatistics<Lane<A>, Centred, Backward> lane(int i) const {
+    return {mean[i], drift[i], scale[i], mean_gradient[i], projection[i]};
+  }
 
   template <class Totals>
-  XFUSED_INLINE void finish(const Totals& sums, int64_t width, A eps) {
-    const A count = static_cast<A>(width);
+  XFUSED_INLINE void finish(const Totals& sums, int64_t width, Lane<A> eps) {
+    const Lane<A> count = static_cast<Lane<A>>(width);
     A squares = sums[Sums::kSquares];
     if constexpr (Centred) {
       drift = sums[Sums::kDeviations] / count;
-      squares -= drift * sums[Sums::kDeviations];
-      if (squares < 0) squares = 0;
+      squares = at_least(squares - drift * sums[Sums::kDeviations], 0);
     }
     scale = inverse_rms(squares, width, eps);
     if constexpr (Backward) {
@@ -60,7 +65,7 @@ struct RowStatistics {
 
   template <class V>
   XFUSED_INLINE V normalised(V x) const {
-    if constexpr (Centred) return (x - mean - drift) * scale;
+    if constexpr (Centred) return mul_add(x - mean, splat<V>(scale), splat<V>(-drift * scale));
     else return x * scale;
   }
 

@@ -1,0 +1,49 @@
+"""The kernels take rows. Along any other dimension, PyTorch's own serve."""
+
+import torch
+from torch import Tensor
+
+from xfused.backends.native.folding import as_rows
+from xfused.backends.native.plan import Recorder, planner
+from xfused.backends.native.staging import adjacent_rows
+from xfused.dtypes import HALVES
+from xfused.ops.normalisation import widened
+from xfused.ops.softmax import Softmax, SoftmaxGrad, is_one_pass
+from xfused.registry import Kernel, Refusal
+
+
+def _softmax_by_pytorch(call: Softmax) -> Tensor:
+    x = call.x.to(call.result_dtype)
+    # PyTorch's CPU kernel would round a half type's exponentials before it divides them.
+    return torch.softmax(widened(x) if x.is_cpu else x, call.dim).to(x.dtype)
+
+
+def _gradient_by_pytorch(call: SoftmaxGrad) -> Tensor:
+    saved, dim = call.saved, call.dim
+    y = torch.softmax(saved, dim, torch.float32) if saved.dtype in HALVES else saved
+    return torch._softmax_backward_data(widened(call.grad), y, dim, y.dtype).to(saved.dtype)
+
+
+def _launch(recorder: Recorder, call: Softmax | SoftmaxGrad, out: Tensor, other: Kernel) -> None:
+    if out.numel() == 0:
+        return
+    out, *inputs = (
+        torch.atleast_1d(tensor).movedim(call.dim, -1) for tensor in (out, *call.tensors().values())
+    )
+    if out.shape[-1] > 1 and out.stride(-1) > 1:
+        raise Refusal("dim is not the last dimension", instead=other)
+    rows = as_rows([out, *adjacent_rows(recorder, [out], inputs, 1)], 1)
+    recorder.launch(call.name, call.main.dtype, rows)
+
+
+@planner(Softmax, kernel="softmax")
+def plan_softmax(recorder: Recorder, call: Softmax, out: Tensor) -> None:
+    by_pytorch = Kernel("torch", run=_softmax_by_pytorch)
+    if not is_one_pass(call.x.dtype, out.dtype):
+        raise Refusal("no kernel makes this cast", instead=by_pytorch)
+    _launch(recorder, call, out, by_pytorch)
+
+
+@planner(SoftmaxGrad, kernel="softmax_grad")
+def plan_softmax_grad(recorder: Recorder, call: SoftmaxGrad, out: Tensor) -> None:
+    _launch(recorder, call, out, Kernel("torch", run=_gradient_by_pytorch))
