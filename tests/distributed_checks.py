@@ -1,13 +1,11 @@
-"""What each of two processes runs for test_distributed.py. Usage: RANK FOLDER.
+"""What each of two processes runs for test_distributed.py. Usage: RANK FOLDER [CHECK ...].
 
-Every process makes every check, in the same order, and writes down how each went.
+Both make the same checks in the same order. A failure ends the run, since they may be out of step.
 """
 
 import datetime
 import functools
-import json
 import sys
-import traceback
 from pathlib import Path
 
 import pytest
@@ -199,6 +197,16 @@ def rope_by_head_with_plain_tables_sends_nothing():
 
 
 @check
+def a_cache_split_by_head_stays_where_it_is():
+    k, cache = Draw(torch.float32)(3, 4, 8), torch.zeros(2, 2, 4, 8)
+    caches = sharded(cache, 2), sharded(cache, 2)
+    with communications() as seen:
+        xfused.write_paged_kv(sharded(k, 1), sharded(-k), *caches, [3, 0, 1])
+    assert seen.get_total_counts() == 0
+    assert_close([whole(each).flatten(0, 1)[[3, 0, 1]] for each in caches], [k, -k])
+
+
+@check
 def partial_sums_are_added_first():
     from torch.distributed.tensor import DTensor, Partial
 
@@ -232,7 +240,7 @@ def errors_name_the_whole_shape():
         xfused.c_embedding(sharded(torch.ones(4), 0), [0])
 
 
-def main(rank, folder):
+def main(rank, folder, names):
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo",
@@ -241,17 +249,12 @@ def main(rank, folder):
         world_size=2,
         timeout=datetime.timedelta(seconds=30),
     )
-    outcomes = {}
-    for name, function in CHECKS.items():
-        try:
-            function()
-            outcomes[name] = ""
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-        (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    for name in names or CHECKS:
+        print(name, flush=True)
+        CHECKS[name]()
     dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])

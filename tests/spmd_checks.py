@@ -41,6 +41,6 @@ draw = Draw(torch.bfloat16)
 x, weight = shard(draw(8, 16).to("xla")), draw(16).to("xla")
 with xla_activity() as activity:
     out = xfused.swiglu(xfused.rms_norm(x, 16, weight), x)
-assert (activity.fallbacks, activity.executions) == ([], 1)
+assert (activity.fallbacks, activity.transfers_to_host) == ([], 0), activity
 assert "devices=[4,1]" in torch_xla._XLAC._get_xla_sharding_spec(out)
 print("all match")

@@ -1,6 +1,5 @@
 """Several devices give the values and gradients of one: gloo over loopback, and XLA's SPMD."""
 
-import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,12 +21,9 @@ def test_two_processes(tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         finished = list(pool.map(run, range(2)))
-    for rank, process in enumerate(finished):
-        record = tmp_path / f"{rank}.json"
-        outcomes = json.loads(record.read_text()) if record.exists() else {}
-        failures = [f"{name} on rank {rank}:\n{text}" for name, text in outcomes.items() if text]
-        assert not failures, "\n".join(failures)
-        assert (process.returncode, list(outcomes)) == (0, list(CHECKS)), process.stderr
+    report = "\n".join(each.stdout[-100:] + each.stderr for each in finished)
+    assert [each.returncode for each in finished] == [0, 0], report
+    assert all(set(CHECKS) <= set(each.stdout.split()) for each in finished)
 
 
 @pytest.mark.parametrize("collective", [xfused.c_identity, xfused.mp_allreduce])
@@ -45,4 +41,5 @@ def test_one_process_needs_no_group(collective, monkeypatch):
 @pytest.mark.only_on("xla")
 def test_spmd_on_four_devices(target):
     """In a process of its own, since SPMD cannot be turned off again."""
-    assert "all match" in run_python("-m", "tests.spmd_checks", CPU_NUM_DEVICES="4").stdout
+    settings = {"CPU_NUM_DEVICES": "4", "TF_CPP_MIN_LOG_LEVEL": "2"}
+    assert "all match" in run_python("-m", "tests.spmd_checks", **settings).stdout

@@ -188,8 +188,8 @@ def test_cpu_autocast_changes_no_bit(cases, dtype, sample, kernels):
     other = torch.float16 if dtype == torch.bfloat16 else torch.bfloat16
     with nullcontext() if kernels else xfused.disable_kernels():
         expected = forward_and_backward(cases, sample.to("cpu"), cases.function)
-        with torch.autocast("cpu", other):
-            actual = forward_and_backward(cases, sample.to("cpu"), cases.function)
+        autocasting = torch.autocast("cpu", other)(cases.function)
+        actual = forward_and_backward(cases, sample.to("cpu"), autocasting)
     assert all(map(same_bits, actual, expected))
 
 

@@ -8,6 +8,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from xfused import backends, integrations, nn, registry
 from xfused.dtypes import is_half_dtype
 from xfused.integrations.export import decomposition_table
+from xfused.integrations.patching import patch, unpatch
 from xfused.memory import empty_cache
 from xfused.ops.collectives import c_identity, mp_allreduce
 from xfused.ops.elementwise import (
@@ -67,6 +68,7 @@ __all__ = [
     "mean",
     "mp_allreduce",
     "nn",
+    "patch",
     "qkv_transpose_split",
     "rebuild_padding",
     "registry",
@@ -79,6 +81,7 @@ __all__ = [
     "strict",
     "swiglu",
     "transpose_remove_padding",
+    "unpatch",
     "write_cache_kv",
     "write_paged_kv",
 ]

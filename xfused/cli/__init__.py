@@ -4,14 +4,16 @@ import argparse
 from collections.abc import Sequence
 
 import xfused
-from xfused.cli import bench, coverage, demo
+from xfused.cli import bench, bench_model, coverage, demo
+
+COMMANDS = {"demo": demo, "coverage": coverage, "bench": bench, "bench-model": bench_model}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="xfused", description=xfused.__doc__)
     parser.add_argument("--version", action="version", version=xfused.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, module in (("demo", demo), ("coverage", coverage), ("bench", bench)):
+    for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run, fail=command.error)
         module.add_arguments(command)

@@ -9,6 +9,7 @@ from torch import Tensor
 from xfused.dispatch import Op, routes
 from xfused.dispatch.dispatcher import Adapter, Arguments
 from xfused.dispatch.parameters import coerce
+from xfused.dispatch.watchers import needing_gradients
 from xfused.dispatch.writes import as_tuple, check_destinations
 from xfused.integrations.sharding import RULES, Dims
 
@@ -86,20 +87,24 @@ def _run(op: type[Op], args: Arguments, destinations: Arguments) -> Any:
         for name, tensor in given.items()
     }
     rule = RULES[op.name](whole) if op.name in RULES else {}
-    splits = [_split_along(axis, inputs, rule) for axis in range(mesh.ndim)]
-    moved = {}
+    # What is written to comes first: a cache is far larger than the rows that go into it.
+    by_priority = {name: inputs[name] for name in (*op.mutates, *inputs) if name in inputs}
+    splits = [_split_along(axis, by_priority, rule) for axis in range(mesh.ndim)]
+    recorded = bool(needing_gradients(given))
+    copies = {}  # of the inputs that the op writes to, where it cannot write to their own shards
     for name, tensor in inputs.items():
         own, gradient = _placements(splits, rule.get(name, ()))
-        if tensor.placements != own:
-            tensor = moved[name] = tensor.redistribute(placements=own)  # noqa: PLW2901
-        local = tensor.to_local(grad_placements=gradient)
-        overwritten = local.requires_grad and any(given[name] is each for each in destinations)
-        setattr(call, name, local.clone() if overwritten else local)
+        placed = tensor if tensor.placements == own else tensor.redistribute(placements=own)
+        local = placed.to_local(grad_placements=gradient)
+        if recorded and (name in op.mutates or any(given[name] is each for each in destinations)):
+            local = local.clone()  # autograd follows a write to a DTensor, but not to its shard
+        if name in op.mutates and (recorded or placed is not tensor):
+            copies[name] = own
+        setattr(call, name, local)
 
     result = op.call(*call.arguments())
-    for name in op.mutates:
-        if name in moved:
-            _write(given[name], moved[name])
+    for name, own in copies.items():
+        _write(given[name], _joined(getattr(call, name), mesh, own, given[name].shape))
     outputs = tuple(
         _joined(local, mesh, _placements(splits, range(local.ndim))[0], model.shape)
         for local, model in zip(as_tuple(result), models, strict=True)

@@ -107,3 +107,38 @@ def _rope(call: Any) -> dict[str, Dims]:
     if per_token:
         dims |= dict.fromkeys(("sin", "cos"), (*by_token(call.cos, 2), None))
     return dims
+
+
+@_rule("remove_padding")
+def _remove_padding(call: Any) -> dict[str, Dims]:
+    return {"x": [None, None, *range(1, call.x.ndim - 1)]}
+
+
+@_rule("restore_padding")
+def _restore_padding(call: Any) -> dict[str, Dims]:
+    return {"x": [None, *range(2, call.x.ndim + 1)]}
+
+
+@_rule("rebuild_padding")
+def _rebuild_padding(call: Any) -> dict[str, Dims]:
+    return {"x": _all_but(call.x, [0])}
+
+
+# The cache writes have no results, so any number will do to name the heads.
+_HEADS = 0
+
+
+@_rule("write_cache_kv")
+def _write_cache_kv(call: Any) -> dict[str, Dims]:
+    rows = [None, _HEADS, None, None]
+    return {"k": rows, "v": rows, "cache_kv": [None, *rows]}
+
+
+@_rule("write_paged_kv")
+def _write_paged_kv(call: Any) -> dict[str, Dims]:
+    rows, given = [None, _HEADS, None], call.tensors()
+    per_head = [
+        name for name in ("k_scales", "v_scales") if name in given and given[name].numel() > 1
+    ]
+    caches = dict.fromkeys(("k_cache", "v_cache"), (None, *rows))
+    return {"k": rows, "v": rows, **caches, **dict.fromkeys(per_head, (_HEADS,))}
