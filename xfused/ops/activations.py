@@ -22,6 +22,14 @@ def _clip_grad(z: Tensor, grad: Tensor, low: float, high: float) -> Tensor:
     return torch.where((z <= low) | (z >= high), 0, grad)
 
 
+def _sigmoid(u: Tensor) -> Tensor:
+    """Autograd's derivative of a sigmoid cancels near 1, so it is shown only the lower half."""
+    if not u.requires_grad:
+        return u.sigmoid()
+    lower = torch.where(u > 0, -u, u).sigmoid()
+    return torch.where(u > 0, 1 - lower, lower)
+
+
 def _self_gated_slope(u: Tensor, z_slope: Tensor) -> Tensor:
     """The derivative of z * sigmoid(u), from z * du/dz."""
     return u.sigmoid() * (1 + z_slope * (-u).sigmoid())
@@ -58,10 +66,10 @@ def _mish_grad(z: Tensor, grad: Tensor, *_: float) -> Tensor:
 FORMULAS: dict[str, tuple[Function, Pullback]] = {
     "identity": (lambda z, a, b: z, lambda z, g, a, b: g),
     "relu": (lambda z, a, b: z.relu(), lambda z, g, a, b: torch.where(z <= 0, 0, g)),
-    "silu": (lambda z, a, b: z * z.sigmoid(), lambda z, g, a, b: g * _self_gated_slope(z, z)),
+    "silu": (lambda z, a, b: z * _sigmoid(z), lambda z, g, a, b: g * _self_gated_slope(z, z)),
     "gelu_erf": (lambda z, a, b: z * _normal_cdf(z), _gelu_grad),
     "gelu_tanh": (
-        lambda z, a, b: z * _cubic(z).sigmoid(),
+        lambda z, a, b: z * _sigmoid(_cubic(z)),
         lambda z, g, a, b: g * _self_gated_slope(_cubic(z), _cubic(z, 3)),
     ),
     "leaky_relu": (
@@ -78,7 +86,7 @@ FORMULAS: dict[str, tuple[Function, Pullback]] = {
         lambda z, g, a, b: g * (_clip(z * a + b, 0, 1) + _clip_grad(z * a + b, z * a, 0, 1)),
     ),
     "swish": (
-        lambda z, a, b: z * (z * a).sigmoid(),
+        lambda z, a, b: z * _sigmoid(z * a),
         lambda z, g, a, b: g * _self_gated_slope(z * a, z * a),
     ),
     "mish": (lambda z, a, b: z * _mish_gate(z), _mish_grad),

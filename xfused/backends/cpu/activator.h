@@ -6,6 +6,11 @@
 
 namespace xfused::pointwise {
 
+// Whether T's loops get extra copies. The baseline library would take the longest to compile them.
+template <class T>
+constexpr bool kIsTuned =
+    kVectorBytes > 16 && std::is_same_v<Working<T>, float> && !kIsQuantized<T>;
+
 template <Activation Kind, bool Backward, bool Coarse, class A>
 struct InlineActivator {
   explicit InlineActivator(const Formula<A>&) {}
@@ -60,9 +65,7 @@ auto with_activator(const Formula<Working<T>>& formula, Choose&& choose) {
   } else {
     return with_activation(formula.kind, [&](auto constant) {
       constexpr Activation kind = decltype(constant)::value;
-      // The baseline library serves few machines, and would take the longest to compile.
-      constexpr bool tuned = kVectorBytes > 16 && std::is_same_v<A, float> && !kIsQuantized<T>;
-      if constexpr (kind <= (tuned ? Activation::kGeluTanh : Activation::kRelu)) {
+      if constexpr (kind <= (kIsTuned<T> ? Activation::kGeluTanh : Activation::kRelu)) {
         return choose(InlineActivator<kind, Backward, kIsCoarse<T>, A>(formula));
       } else {
         return choose(IndirectActivator<Backward, kIsCoarse<T>, A>(formula));

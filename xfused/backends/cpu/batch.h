@@ -18,6 +18,10 @@ using VecBatch = Batch<Vec<Working<T>>, kBatchVectors>;
 template <class T>
 constexpr int kBatchElements = kBatchVectors * kLanes<Working<T>>;
 
+// The count of a whole batch that every strip can move without a call.
+template <class T>
+using Direct = std::integral_constant<int, kBatchElements<T>>;
+
 // The elements that fill one vector of A, as they are stored.
 template <class Element, class A>
 using StoredFor = Vector<Word<Element>, kLanes<A>>;
@@ -58,6 +62,52 @@ XFUSED_INLINE StoredFor<Element, Lane<V>> from_working(V value) {
     return narrow<Element>(value);
   }
 }
+
+template <class T>
+XFUSED_INLINE VecBatch<T> load_whole(Span<const T> span) {
+  using A = Working<T>;
+  VecBatch<T> batch;
+  XFUSED_EACH(i, kBatchVectors) {
+    batch[i] = to_working<A, T>(load_stored<StoredFor<T, A>>(span, Whole{i * kLanes<A>}));
+  }
+  return batch;
+}
+
+template <class T>
+XFUSED_INLINE void store_whole(Span<T> span, const VecBatch<T>& batch) {
+  XFUSED_EACH(i, kBatchVectors) {
+    store_stored(span, Whole{i * kLanes<Working<T>>}, from_working<T>(batch[i]));
+  }
+}
+
+#if defined(__AVX512BF16__)
+// A cache line at a time: one permutation widens a vector, and one conversion narrows two.
+XFUSED_INLINE VecBatch<BFloat16> load_whole(Span<const BFloat16> span) {
+  constexpr Vec<uint32_t> lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  constexpr __mmask32 high_halves = 0xAAAAAAAA;
+  VecBatch<BFloat16> batch;
+  XFUSED_EACH(i, kBatchVectors) {
+    const auto line = (__m512i)load_stored<Vec<uint32_t>>(span, Whole{i / 2 * 32});
+    const auto sources = (__m512i)((lanes + i % 2 * 16u) << 16);
+    batch[i] = (Vec<float>)_mm512_maskz_permutexvar_epi16(high_halves, sources, line);
+  }
+  return batch;
+}
+
+XFUSED_INLINE void store_whole(Span<BFloat16> span, const VecBatch<BFloat16>& batch) {
+  XFUSED_EACH(i, kBatchVectors / 2) {
+    const Vec<float> a = batch[2 * i], b = batch[2 * i + 1];
+    if (__builtin_expect(_kortestz_mask16_u8(_mm512_fpclass_ps_mask(a, kSubnormalClass),
+                                             _mm512_fpclass_ps_mask(b, kSubnormalClass)),
+                         1)) {
+      store_stored(span, Whole{i * 32}, (Vec<uint32_t>)_mm512_cvtne2ps_pbh(b, a));
+    } else {
+      store_stored(span, Whole{i * 32}, low_halves(float_to_bfloat16(a)));
+      store_stored(span, Whole{i * 32 + 16}, low_halves(float_to_bfloat16(b)));
+    }
+  }
+}
+#endif
 
 template <class A, class Element>
 XFUSED_INLINE A element_as(const Element* element) {
@@ -109,15 +159,21 @@ class Strip {
     return plain_ ? -reinterpret_cast<uintptr_t>(elements()) % kCacheLineBytes / sizeof(T) : 0;
   }
 
-  XFUSED_INLINE VecBatch<T> load(int64_t at, int count) const {
+  // Whether whole batches can be loaded, or stored from element `at`, with a `count` of Direct.
+  XFUSED_INLINE bool loads_directly() const { return plain_ || step_ == 0; }
+  XFUSED_INLINE bool stores_directly(int64_t at) const {
+    const bool on_line = reinterpret_cast<uintptr_t>(elements() + at) % kCacheLineBytes == 0;
+    return plain_ && (on_line || !streaming_);
+  }
+
+  template <class Count>
+  XFUSED_INLINE VecBatch<T> load(int64_t at, Count count) const {
     VecBatch<T> batch;
     if (__builtin_expect(plain_ && count == kBatchElements<T>, 1)) {
       const Span<const T> span{elements() + at};
       if (ahead_) prefetch(span.data + ahead_, kBatchElements<T>);
-      XFUSED_EACH(i, kBatchVectors) {
-        batch[i] = to_working<A, T>(load_stored<StoredFor<T, A>>(span, Whole{i * kLanes<A>}));
-      }
-    } else if (step_ == 0) {
+      batch = load_whole(span);
+    } else if (std::is_same_v<Count, Direct<T>> || step_ == 0) {
       XFUSED_EACH(i, kBatchVectors) batch[i] = splat<Vec<A>>(constant_);
     } else {
       VecBatch<T> spilled;
@@ -127,20 +183,11 @@ class Strip {
     return batch;
   }
 
-  XFUSED_INLINE void store(int64_t at, int count, const VecBatch<T>& batch) const {
-    const bool on_line = reinterpret_cast<uintptr_t>(elements() + at) % kCacheLineBytes == 0;
-    if (__builtin_expect(plain_ && count == kBatchElements<T> && (on_line || !streaming_), 1)) {
-      Batch<StoredFor<T, A>, kBatchVectors> stored;
-      if constexpr (std::is_same_v<T, BFloat16>) {
-        XFUSED_EACH(i, kBatchVectors / 2) {
-          const auto both = narrow<T>(batch[2 * i], batch[2 * i + 1]);
-          stored[2 * i] = both.first, stored[2 * i + 1] = both.second;
-        }
-      } else {
-        XFUSED_EACH(i, kBatchVectors) stored[i] = from_working<T>(batch[i]);
-      }
-      const Span<T> span{elements() + at, 1, streaming_};
-      XFUSED_EACH(i, kBatchVectors) store_stored(span, Whole{i * kLanes<A>}, stored[i]);
+  template <class Count>
+  XFUSED_INLINE void store(int64_t at, Count count, const VecBatch<T>& batch) const {
+    if (std::is_same_v<Count, Direct<T>> ||
+        __builtin_expect(count == kBatchElements<T> && stores_directly(at), 1)) {
+      store_whole(Span<T>{elements() + at, 1, streaming_}, batch);
     } else {
       VecBatch<T> spilled;
       XFUSED_EACH(i, kBatchVectors) spilled[i] = batch[i];
@@ -225,15 +272,19 @@ XFUSED_INLINE int64_t next_row(const Rows<K>& rows, int k) {
 }
 
 // Calls body(at, count) on batches that cover [0, width). The first `head` elements, if any, are
-// kept apart from the rest.
+// kept apart from the rest. If `direct`, whole batches get a loop of their own, free of calls.
 template <class T, class Body>
-XFUSED_INLINE void for_each_batch(int64_t width, int64_t head, Body&& body) {
-  for (int64_t at = 0, end = head ? lesser(head, width) : width; at < width; end = width) {
-    while (at < end) {
-      const int count = static_cast<int>(lesser<int64_t>(kBatchElements<T>, end - at));
-      body(at, count);
-      at += count;
+XFUSED_INLINE void for_each_batch(int64_t width, int head, bool direct, Body&& body) {
+  constexpr int whole = kBatchElements<T>;
+  for (int64_t at = 0; at < width;) {
+    if (direct && at >= head) {
+      for (; at + whole <= width; at += whole) body(at, Direct<T>{});
+      if (at == width) break;
     }
+    const int64_t end = at < head ? lesser<int64_t>(head, width) : width;
+    const int count = static_cast<int>(lesser<int64_t>(whole, end - at));
+    body(at, count);
+    at += count;
   }
 }
 

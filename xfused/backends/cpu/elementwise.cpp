@@ -21,7 +21,9 @@ void forward_range(const ElementwiseArgs<Working<T>>& args, bool streaming, int6
     const int head = streaming ? out.elements_before_line() : 0;
     out.set_streaming(streaming);
     if (streaming) x.prefetch_ahead(next_row(rows, kX)), y.prefetch_ahead(next_row(rows, kY));
-    for_each_batch<T>(width, head, [&](int64_t at, int count) XFUSED_LAMBDA {
+    const bool direct =
+        kIsTuned<T> && x.loads_directly() && y.loads_directly() && out.stores_directly(head);
+    for_each_batch<T>(width, head, direct, [&](int64_t at, auto count) XFUSED_LAMBDA {
       out.store(at, count, formula.forward(x.load(at, count), y.load(at, count), activator));
     });
     begin += width;

@@ -44,7 +44,7 @@ class TileSums {
     const int64_t offset = args.rows.offsets(tile.first_row).of[kSums];
     const Strip<T> out(args.rows, kSums, offset + tile.split * args.split_stride,
                        tile.first_column);
-    for_each_batch<T>(columns, 0, [&](int64_t at, int count) XFUSED_LAMBDA {
+    for_each_batch<T>(columns, 0, false, [&](int64_t at, int count) XFUSED_LAMBDA {
       VecBatch<T> batch;
       XFUSED_EACH(i, kBatchVectors) batch[i] = load(Span<A>{sums + at}, Whole{i * kLanes<A>});
       out.store(at, count, batch);
@@ -79,7 +79,7 @@ void backward_tiles(const ElementwiseGradArgs<Working<T>>& args, bool streaming,
       const Strip<T> grad = strip(kResult, 0), x = strip(kX, 0), y = strip(kY, formula.number);
       const Strip<T> dx = strip(kDx, 0), dy = strip(kDy, 0);
       const int head = !streaming ? 0 : dx ? dx.elements_before_line() : dy.elements_before_line();
-      for_each_batch<T>(tile.columns, head, [&](int64_t at, int count) XFUSED_LAMBDA {
+      for_each_batch<T>(tile.columns, head, false, [&](int64_t at, int count) XFUSED_LAMBDA {
         VecBatch<T> of_x = x.load(at, count), of_y = y.load(at, count);
         formula.backward(grad.load(at, count), of_x, of_y, activator);
         if (dx) dx.store(at, count, of_x);

@@ -41,7 +41,7 @@ int64_t whole_warps(int64_t threads) { return ceil_div(threads, kWarpSize) * kWa
 
 // A thread takes two strips of a row, and requests both before it works on the first.
 template <class T>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 7)
     forward_kernel(const __grid_constant__ ElementwiseArgs<Working<T>> args,
                    const int64_t threads_per_row) {
   constexpr int n = kStripElements<T>;

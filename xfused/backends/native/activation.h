@@ -1,7 +1,7 @@
 // Each activation with its derivative, for CPU and CUDA. Include the backend's header first.
 #pragma once
 
-#include "native/math.h"
+#include "native/normal.h"
 
 namespace xfused {
 

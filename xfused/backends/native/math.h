@@ -179,35 +179,4 @@ XFUSED_INLINE V hyperbolic_tangent(V x) {
   return bit_cast<V>(bit_cast<Bits<V>>(size < Lane<V>(0.625) ? small : large) | sign);
 }
 
-template <class V>
-struct Normal {
-  V cdf, density;
-};
-
-// The standard normal distribution. Its cdf is (1 + erf(x / sqrt 2)) / 2, but is computed as the
-// density times a fit of their ratio, so that the lower tail does not cancel to nothing.
-template <class V>
-XFUSED_INLINE Normal<V> standard_normal(V x) {
-  const V size = magnitude(x);
-  const V bell = quick_exp(x * Lane<V>(-0.5 * kQuickExpUnit<V>) * x);
-  V ratio;
-  if constexpr (kIsSingle<V>) {
-    const V t = reciprocal(size + 2.5f);
-    ratio = t * polynomial(t, 0.399181634, 0.985026896, 2.35602641, 0.253450781, 21.7399597,
-                           -85.024147, 114.805489, -56.4675751);
-  } else {
-    const V t = reciprocal(size + 5);
-    ratio = t * polynomial(mul_add(t, splat<V>(-10), splat<V>(1)), 0.769193049750063,
-                           -0.6653825028900567, 0.49530561596997413, -0.3135331566712971,
-                           0.1650203661705007, -0.06911863870647982, 0.020795066797569855,
-                           -0.002993376769094473, -0.0007978693748911934, 0.000544899062695852,
-                           -5.937586616736071e-05, -4.9762853165030135e-05, 1.668170360977268e-05,
-                           3.981182741532577e-06, -2.7703209441469523e-06, -3.374965203524632e-07,
-                           4.3443907263764586e-07, 4.375841598285575e-08, -6.667529339227571e-08,
-                           -1.0618274174239376e-08, 7.630410417873182e-09, 2.224938767716443e-09);
-  }
-  const V tail = ratio * bell;
-  return {x < 0 ? tail : 1 - tail, bell * Lane<V>(0.39894228040143267794)};
-}
-
 }  // namespace xfused

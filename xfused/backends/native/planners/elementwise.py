@@ -85,12 +85,13 @@ def _backward(
         return
     guide = next(each for each in (*tensors[3:], grad) if each is not None)
     spread = None if summed is None else summed.expand(grad.shape)
-    guide, *views, sums = as_rows([guide, *tensors, spread], any_order=True)  # type: ignore[assignment]
+    _, *views, sums = as_rows([guide, *tensors, spread], any_order=True)
     if sums is not None:  # rows that share a sum become adjacent
         strides = sums.stride()
         outer = sorted(range(sums.ndim - 1), key=lambda dim: strides[dim] == 0)
         *views, sums = (None if v is None else v.permute(*outer, -1) for v in (*views, sums))
-    tiling = _tiling(recorder.library.is_cuda, guide, sums)
+    assert views[0] is not None
+    tiling = _tiling(recorder.library.is_cuda, views[0], sums)
 
     partials = None
     if sums is not None and summed is not None:
