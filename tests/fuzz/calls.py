@@ -143,6 +143,11 @@ def mean(pick):
     return {"x": pick.draw(*shape), "dim": dims or None, "keepdim": pick.flag()}
 
 
+def sqrt(pick):
+    x = (pick.draw(*rows(pick)).double().abs() + 0.25).to(pick.dtype)
+    return {"x": x, "result_dtype": None if x.is_floating_point() else torch.float32}
+
+
 def batch_norm(pick):
     channels = pick.integer(1, 5)
     return {
@@ -249,7 +254,7 @@ CALLS = {
     "rms_norm": lambda pick: norm(pick) | {"weight_offset": pick.one_of(0.0, 1.0)},
     "silu": lambda pick: {"x": pick.draw(*rows(pick, 3))},
     "softmax": softmax,
-    "sqrt": lambda pick: {"x": pick.draw(*rows(pick)).abs() + 0.25},
+    "sqrt": sqrt,
     "swiglu": gated,
     "transpose_remove_padding": partial(padded, "bhsd"),
     "write_cache_kv": append,

@@ -27,9 +27,9 @@ def laid_out(pick, cases, arguments, device, special):
 
         def arrange(tensor, name=name):
             readable = name not in cases.mutated and tensor.is_floating_point()
-            values = (
-                pick.with_special_values(tensor) if special and readable and pick.flag() else tensor
-            )
+            # PyTorch's CPU batch_norm folds the weight into the mean, making inf - inf of an inf.
+            spoilt = special and readable and (cases.op, name) != ("batch_norm", "weight")
+            values = pick.with_special_values(tensor) if spoilt and pick.flag() else tensor
             return pick.layout(values.to(device), may_expand=readable)
 
         changed[name] = pytree.tree_map_only(torch.Tensor, arrange, value)

@@ -57,7 +57,7 @@ def require_dims(call: Op, dims: Sequence[int]) -> None:
     for dim in dims:
         if not -rank <= dim < rank:
             raise call.invalid(f"dim to be from {-rank} to {rank - 1}", dim)
-    if len({dim % rank for dim in dims}) < len(dims):
+    if len({int(dim) % rank for dim in dims}) < len(dims):
         raise call.invalid("each dim once", list(dims))
 
 

@@ -54,7 +54,7 @@ class Mean(Op, name="mean"):
     @property
     def dims(self) -> list[int]:
         rank = self.x.ndim
-        return [dim % rank for dim in self.dim] if self.dim and rank else list(range(rank))
+        return [int(dim) % rank for dim in self.dim] if self.dim and rank else list(range(rank))
 
     def check(self) -> None:
         require_dims(self, self.dim or ())
@@ -89,7 +89,9 @@ class Sqrt(Op, name="sqrt"):
         x = self.x
         if x.requires_grad and x.itemsize == 2:  # or the gradient would be rounded twice
             return x.float().sqrt().to(x.dtype)
-        return x.sqrt()
+        return (
+            x.to(self.result_dtype) if x.dtype == torch.bool else x
+        ).sqrt()  # XLA's takes no bool
 
 
 class BatchNorm(Op, name="batch_norm"):

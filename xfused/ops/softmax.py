@@ -30,6 +30,8 @@ def is_one_pass(source: torch.dtype, result: torch.dtype) -> bool:
 def softmax_in_primitives(x: Tensor, dim: int) -> Tensor:
     if x.numel() == 0:
         return x.clone()
+    if x.ndim == 0:  # XLA reduces no scalar
+        return softmax_in_primitives(x[None], 0).sum()
     exponentials = torch.exp(x - x.detach().amax(dim, keepdim=True))
     return exponentials / exponentials.sum(dim, keepdim=True)
 
@@ -90,4 +92,5 @@ class SoftmaxGrad(Op, name="softmax_grad"):
         y, grad = widened(self.saved), widened(self.grad)
         if self.saved.dtype in HALVES:
             y = softmax_in_primitives(y, self.dim)
-        return (y * (grad - (y * grad).sum(self.dim, keepdim=True))).to(self.saved.dtype)
+        mean_grad = (y * grad).sum(self.dim, keepdim=True) if y.ndim else y * grad
+        return (y * (grad - mean_grad)).to(self.saved.dtype)

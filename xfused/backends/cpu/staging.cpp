@@ -34,6 +34,7 @@ void stage(Arguments& in) {
 template <class T>
 void sum_runs(Arguments& in) {
   using A = Compute<T>;
+  using Sum = Vector<double, kLanes<A>>;
   const SumRunsArgs args(in);
   constexpr int64_t strip = 512;
   const int64_t width = args.out.shape[1], strips = ceil_div(width, strip);
@@ -42,16 +43,16 @@ void sum_runs(Arguments& in) {
     for (int64_t item = begin; item < end; ++item) {
       const int64_t row = item / strips, column = item % strips * strip;
       const int64_t count = lesser(strip, width - column);
-      Vec<A> sums[strip / kLanes<A>] = {};
+      Sum sums[strip / kLanes<A>] = {};
       for (int64_t term = row * args.run; term < args.end_of(row); ++term) {
         const Span<const A> terms{args.terms.at<A>(term, column)};
         for_each_vector<A>(count, true, [&](auto lanes) XFUSED_LAMBDA {
-          sums[lanes.at / kLanes<A>] += load(terms, lanes);
+          sums[lanes.at / kLanes<A>] += __builtin_convertvector(load(terms, lanes), Sum);
         });
       }
       const Span<T> out{args.out.at<T>(row, column)};
       for_each_vector<A>(count, true, [&](auto lanes) XFUSED_LAMBDA {
-        store(out, lanes, sums[lanes.at / kLanes<A>]);
+        store(out, lanes, __builtin_convertvector(sums[lanes.at / kLanes<A>], Vec<A>));
       });
     }
   });

@@ -62,7 +62,7 @@ def plan_layer_norm(recorder: Recorder, call: LayerNorm, out: Tensor) -> None:
 def _chunk_rows(rows: int, width: int, is_cuda: bool) -> int:
     """Enough chunks to fill the device, but few enough that their partial sums cost little."""
     if is_cuda:  # about as many elements as a large GPU's threads hold at once
-        chunks = min(max(2**21 // width, 256), max(rows // 4, 128))
+        chunks = min(max(2**21 // width, 256), max(rows // 16, 128))
     else:  # a power of two, which usual thread counts divide
         chunks = min(32, 1 << max(rows // 16, min(rows, 2)).bit_length() >> 1)
     return min(math.ceil(rows / chunks), MAX_CHUNK_ROWS) if rows else 1
