@@ -144,8 +144,7 @@ def mean(pick):
 
 
 def sqrt(pick):
-    x = (pick.draw(*rows(pick)).double().abs() + 0.25).to(pick.dtype)
-    return {"x": x, "result_dtype": None if x.is_floating_point() else torch.float32}
+    return {"x": (pick.draw(*rows(pick)).double().abs() + 0.25).to(pick.dtype)}
 
 
 def batch_norm(pick):

@@ -34,7 +34,8 @@ def laid_out(pick, cases, arguments, device, special):
 
         changed[name] = pytree.tree_map_only(torch.Tensor, arrange, value)
     note(repr(changed))
-    return Sample("fuzzed", term_size=TERM_SIZE, **changed)
+    promoted = torch.float32 if cases.op == "sqrt" and not pick.dtype.is_floating_point else None
+    return Sample("fuzzed", term_size=TERM_SIZE, result_dtype=promoted, **changed)
 
 
 @pytest.mark.only_on(
