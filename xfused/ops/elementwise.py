@@ -193,15 +193,22 @@ class Elementwise(Op):
         x, y = (None if t is None else t.new_empty(()).expand(t.shape) for t in args[:2])
         return (x, y, *args[2:])
 
+    def passed_through(self, needed: frozenset[str], grad: Tensor) -> dict[str, Tensor]:
+        """The gradients that are `grad` itself."""
+        if not self.is_linear or any(getattr(self, name) != 1 for name in SCALES):
+            return {}
+        added = self.operands() if self.operator == "add" else {"x": self.x}
+        return {
+            name: grad
+            for name, x in added.items()
+            if name in needed and x.shape == grad.shape and x.dtype == grad.dtype
+        }
+
     @classmethod
     def backward(cls, needed: frozenset[str], grads: Sequence[Tensor], *saved: Any) -> Gradients:
-        grad, call = grads[0], cls(*saved)
-        results: dict[str, Tensor] = {}
-        if call.is_linear and all(getattr(call, name) == 1 for name in SCALES):
-            for name in needed if cls.operator == "add" else needed & {"x"}:
-                operand = getattr(call, name)
-                if operand.shape == grad.shape and operand.dtype == grad.dtype:
-                    results[name] = grad
+        grad = grads[0]
+        fuse_activation = saved[4]  # asked first, since building the call would show in a short one
+        results = {} if fuse_activation else cls(*saved).passed_through(needed, grad)
         if rest := sorted(needed.difference(results)):
             computed = cls.gradient_op.call(*saved, grad, "x" in rest, "y" in rest)
             results.update(zip(rest, computed, strict=True))
