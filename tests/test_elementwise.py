@@ -106,6 +106,21 @@ def test_sums_that_span_tiles(any_target, dtype, x_shape, y_shape):
     assert_close("the gradient of y", leaf.grad, expected, dtype)
 
 
+@pytest.mark.only_on(*NATIVE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8, torch.int64], ids=str)
+@pytest.mark.parametrize(
+    ("x_shape", "y_shape"),
+    [((6001, 3), (3,)), ((1024, 16), (16,)), ((9, 50, 7, 7), (50, 1, 1)), ((5,), (4000, 5))],
+    ids=str,
+)
+def test_many_short_rows(any_target, dtype, x_shape, y_shape):
+    x, y = (torch.randint(50, shape).to(any_target.device, dtype) for shape in (x_shape, y_shape))
+    expected = x - y
+    with xfused.strict():
+        assert sub(x, y).equal(expected)
+        assert sub(x, y, out=max(x, y, key=torch.numel)).equal(expected)
+
+
 def test_a_half_gradient_is_summed_in_float32(target):
     bias = torch.zeros(2, dtype=torch.bfloat16).to(target.device).requires_grad_()
     add(torch.ones(1024, 2, dtype=torch.bfloat16).to(target.device), bias).sum().backward()

@@ -14,6 +14,7 @@ from xfused.ops import elementwise, gated
 from xfused.ops.activations import FORMULAS, Activation
 
 OPERATORS = ("add", "sub", "mul", "div", "gate", "unary")  # Operator in elementwise.h
+SHORT_ROW, LONG_ROW = 128, 2048  # in elements
 
 Scalars = Sequence[float]
 
@@ -35,9 +36,32 @@ def _formula_of(call: elementwise.Elementwise) -> Scalars:
 
 def _forward(recorder: Recorder, formula: Scalars, out: Tensor, *operands: Tensor | None) -> None:
     if out.numel():
-        recorder.launch(
-            "elementwise", out.dtype, as_rows([out, *operands], any_order=True), *formula
-        )
+        for views in _lengthened(recorder, as_rows([out, *operands], any_order=True)):
+            recorder.launch("elementwise", out.dtype, views, *formula)
+
+
+def _lengthened(recorder: Recorder, views: list[Tensor | None]) -> list[list[Tensor | None]]:
+    """The launches for `views`. Short rows waste most lanes, so if only an operand that repeats
+    along the first dimension keeps them short, a few repeats of it are written out first."""
+    out, x, y = views
+    if out is None or x is None or y is None or out.shape[-1] >= SHORT_ROW:
+        return [views]
+    repeating, other = (y, x) if y.stride(0) == 0 else (x, y)
+    repeats = math.ceil(LONG_ROW / out[0].numel())
+    folds = repeating.stride(0) == 0 and out.is_contiguous() and other.is_contiguous()
+    if not folds or repeating.dtype != out.dtype or len(out) < 8 * repeats:
+        return [views]
+    pattern = recorder.scratch((repeats, *out.shape[1:]), out.dtype)
+    copy = _formula("mul", Activation("identity"), 1)
+    recorder.launch("elementwise", out.dtype, as_rows([pattern, repeating[:repeats], None]), *copy)
+
+    def part(start: int, count: int, size: int) -> list[Tensor | None]:
+        shape, rows = (count, size, *out.shape[1:]), slice(start, start + count * size)
+        spread = pattern[:size].expand(shape)
+        return as_rows([spread if v is repeating else v[rows].view(shape) for v in (out, x, y)])
+
+    whole, rest = divmod(len(out), repeats)
+    return [part(0, whole, repeats), *([part(whole * repeats, 1, rest)] if rest else [])]
 
 
 class Tiling(NamedTuple):
