@@ -8,7 +8,7 @@ import torch
 
 import xfused
 from tests.targets import ROOT
-from tests.xla_metrics import xla_activity
+from tests.xla_metrics import run_pending, xla_activity
 
 transformers = pytest.importorskip("transformers")
 example = runpy.run_path(str(ROOT / "examples/ragged_llama.py"))
@@ -70,6 +70,7 @@ def test_the_same_code_runs_on_every_device(target, small_model, token_num):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_xla_compiles_nothing_after_warm_up(target, small_model, dtype):
     llama = RaggedLlama(copy.deepcopy(small_model).to("xla", dtype))
+    run_pending()
 
     def generate(lengths):
         return llama.generate(IDS.to("xla"), lengths.to("xla"), 19, token_num=16)

@@ -1,7 +1,7 @@
 """Writes to a KV cache."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -70,11 +70,12 @@ def put_rows(cache: Tensor, indices: Sequence[Tensor], rows: Tensor, kept: Tenso
     shape = rows.shape[: rows.ndim - cache.ndim + len(indices)]
     kept, rows = kept.expand(shape).flatten(), rows.flatten(0, len(shape) - 1)
     places = [torch.where(kept, index.expand(shape).flatten(), 0) for index in indices]
-    if cache.device.type == "xla":  # it drops a write that is out of range
+    by_row = (-1, *[1] * (rows.ndim - 1))
+    if cache.device.type == "xla":  # it drops a write that is out of range, but not its gradient
+        rows = torch.where(kept.view(by_row), rows, 0) if rows.requires_grad else rows
         cache.index_put_((torch.where(kept, places[0], cache.shape[0]), *places[1:]), rows)
         return
     # A skipped row repeats a kept one. If none is kept, the cache's first row is written back.
-    by_row = (-1, *[1] * (rows.ndim - 1))
     rows = torch.where(kept.view(by_row), rows, cache[(0,) * len(indices)])
     chosen = kept.int().argmax(0, keepdim=True)
     own = kept | (torch.arange(kept.shape[0], device=kept.device) == chosen)
@@ -165,7 +166,7 @@ class Paged:
     v_scale: float | None
     v_scales: Tensor | None
 
-    mutates = ("k_cache", "v_cache")
+    mutates: ClassVar[tuple[str, ...]] = ("k_cache", "v_cache")
 
     def caches(self) -> list[tuple[Tensor, float, Tensor | None]]:
         """K's and V's: the cache, its scale, and the scale of each head if a tensor gives them."""
@@ -245,10 +246,12 @@ def _quantized(rows: Tensor, scale: float, head_scales: Tensor | None) -> Tensor
     wide, largest = rows.to(compute_dtype(rows.dtype)), torch.finfo(FLOAT8).max
     # A tensor, because PyTorch may multiply by the reciprocal of a number.
     divisor = wide.new_full((), scale) if head_scales is None else head_scales[:, None]
-    return (wide / divisor.to(wide.dtype)).clamp(-largest, largest).float().to(FLOAT8)
+    scaled = (wide / divisor.to(wide.dtype)).float()
+    # XLA's clamp would turn NaN into a number.
+    return torch.where(scaled.isnan(), scaled, scaled.clamp(-largest, largest)).to(FLOAT8)
 
 
-class WritePagedKv(Paged, Op, name="write_paged_kv"):  # type: ignore[misc]
+class WritePagedKv(Paged, Op, name="write_paged_kv"):
     k: FloatTensor
     v: Tensor
     k_cache: Tensor

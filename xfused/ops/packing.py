@@ -34,6 +34,7 @@ class Packing(NamedTuple):
 
 
 pytree._register_namedtuple(Packing, serialized_type_name="xfused.Packing")
+torch.serialization.add_safe_globals([Packing])  # an exported program saves its example inputs
 
 
 def get_padding_offset(
@@ -69,7 +70,7 @@ def _count_tokens(input_ids: Any, seq_lens: Any, attention_mask: Any) -> Any:
         return 0
     if given.is_meta:
         raise ValueError("get_padding_offset: expected token_num with meta tensors, got None")
-    count = (given.count_nonzero() if seq_lens is None else given.sum()).item()
+    count = (given != 0 if seq_lens is None else given).sum().item()
     return torch.sym_max(torch.sym_min(count, batches * padded), 0)
 
 

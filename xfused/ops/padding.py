@@ -1,13 +1,13 @@
 """Moves tokens between a padded batch and a packed one."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from xfused.dispatch import Gradients, IndexTensor, Op
-from xfused.dtypes import ALL_DTYPES
+from xfused.dtypes import ALL_DTYPES, FLOATS
 from xfused.ops.checks import require_same_dtype
 from xfused.ops.packing import Packing, require_all, rows_or_zeros
 
@@ -91,8 +91,8 @@ class Packed:
     cu_seqlens: Tensor
     padded_shape: tuple[int, ...]
 
-    dtypes = ALL_DTYPES
-    moves_data = True
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = ALL_DTYPES
+    moves_data: ClassVar[bool] = True
 
     @property
     def tokens(self) -> int:
@@ -159,13 +159,13 @@ class Packed:
         return rows_or_zeros(packed, source, source >= 0, in_range[:, None] & right.all())
 
 
-class PaddingOp(Packed, Op):  # type: ignore[misc]
+class PaddingOp(Packed, Op):
     x: Tensor
     padding_offset: IndexTensor
     cu_seqlens: IndexTensor
     padded_shape: tuple[int, ...]
 
-    differentiable = ("x",)
+    differentiable: ClassVar[tuple[str, ...]] = ("x",)
 
     def save(self, result: Tensor) -> tuple[Any, ...]:
         return self.packing_fields()
@@ -242,7 +242,7 @@ def _heads_first(x: Tensor) -> Tensor:
     return x.transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
-class QkvTransposeSplit(Packed, FusedHeads, Op, name="qkv_transpose_split"):  # type: ignore[misc]
+class QkvTransposeSplit(Packed, FusedHeads, Op, name="qkv_transpose_split"):
     qkv: Tensor
     padding_offset: IndexTensor
     cu_seqlens: IndexTensor
@@ -292,15 +292,15 @@ def zeros_for_unused(grads: Sequence[Tensor | None], shapes: Sequence[Any]) -> l
 
 
 class RemovePaddingGrad(RestorePadding, name="remove_padding_grad"):
-    dtypes = Op.dtypes
+    dtypes = FLOATS
 
 
 class RestorePaddingGrad(RemovePadding, name="restore_padding_grad"):
-    dtypes = Op.dtypes
+    dtypes = FLOATS
 
 
 class RebuildPaddingGrad(PaddingOp, name="rebuild_padding_grad"):
-    dtypes = Op.dtypes
+    dtypes = FLOATS
     differentiable = ()
 
     def check(self) -> None:
@@ -318,7 +318,7 @@ class RebuildPaddingGrad(PaddingOp, name="rebuild_padding_grad"):
 
 
 class TransposeRemovePaddingGrad(PaddingOp, name="transpose_remove_padding_grad"):
-    dtypes = Op.dtypes
+    dtypes = FLOATS
     differentiable = ()
 
     def check(self) -> None:
@@ -332,7 +332,7 @@ class TransposeRemovePaddingGrad(PaddingOp, name="transpose_remove_padding_grad"
         return _heads_first(self.unpack(self.x))
 
 
-class QkvTransposeSplitGrad(Packed, Op, name="qkv_transpose_split_grad"):  # type: ignore[misc]
+class QkvTransposeSplitGrad(Packed, Op, name="qkv_transpose_split_grad"):
     q: Tensor
     k: Tensor
     v: Tensor
@@ -340,7 +340,7 @@ class QkvTransposeSplitGrad(Packed, Op, name="qkv_transpose_split_grad"):  # typ
     cu_seqlens: IndexTensor
     padded_shape: tuple[int, ...]
 
-    dtypes = Op.dtypes
+    dtypes = FLOATS
 
     def check(self) -> None:
         require_same_dtype(self, "k", "v")

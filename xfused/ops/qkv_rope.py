@@ -85,7 +85,7 @@ class NormedAngles(Angles):
         return cos, sin
 
 
-class FusedQkvRope(Paged, FusedHeads, NormedAngles, Op, name="fused_qkv_rope"):  # type: ignore[misc]
+class FusedQkvRope(Paged, FusedHeads, NormedAngles, Op, name="fused_qkv_rope"):
     qkv: Tensor
     num_heads: int
     head_dim: int

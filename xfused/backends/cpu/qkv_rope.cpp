@@ -1,6 +1,7 @@
 // fused_qkv_rope and its gradient.
 #include <algorithm>
 
+#include "cpu/bytes.h"
 #include "cpu/float8.h"
 #include "cpu/reduce.h"
 #include "cpu/rotation.h"
@@ -106,8 +107,9 @@ void copy_heads(const View<3>& from, int64_t token, T* to, int64_t to_head, int6
   const bool one_run = from.stride[1] == from.shape[2] && to_head == from.shape[2] && to_step == 1;
   const int64_t width = from.shape[2] * (one_run ? from.shape[1] : 1);
   for (int64_t head = 0; head < (one_run ? 1 : from.shape[1]); ++head) {
-    copy_span<T>({from.at<T>(token, head)},
-                 output_span(to + head * to_head, to_step, width, streaming), width);
+    const T* const source = from.at<T>(token, head);
+    if (to_step == 1) copy_bytes(to + head * to_head, source, width * sizeof(T), streaming);
+    else copy_span<T>({source}, {to + head * to_head, to_step}, width);
   }
 }
 

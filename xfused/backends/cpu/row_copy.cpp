@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cpu/bytes.h"
 #include "cpu/float8.h"
 #include "cpu/parallel.h"
 
@@ -12,37 +13,60 @@ namespace {
 // A tile's tokens are copied a head at a time, so a [B, H, S, D] tensor is walked in long runs.
 constexpr int64_t kTileTokens = 16;
 
+// Threads take blocks of at least this many tokens in turn, since a ragged batch's work is uneven.
+// With smaller blocks, each core's prefetcher would fetch the other's lines.
+constexpr int64_t kBlockTokens = 512;
+
+// A token's offsets, and those of the tokens after it that continue its row on both sides.
 struct Transfer {
-  int64_t to, from;  // from is negative for a row of zeros
+  int64_t to, from;  // from is negative for zeros
+  int64_t width;
 };
 
 struct Tile {
   Transfer transfers[kTileTokens];
   int count;
   bool from_memory;
-};
 
-template <class W>
-XFUSED_INLINE void zero_span(Span<W> to, int64_t width) {
-  for_each_vector<W>(width, to.step == 1,
-                     [&](auto lanes) XFUSED_LAMBDA { store_stored(to, lanes, Vec<W>{}); });
-}
+  void fill(const CopyPart& part, const Move* moves, int tokens) {
+    const Rows<2>& rows = part.rows;
+    const bool adjacent = rows.step[part.kTo] == 1 && rows.step[part.kFrom] == 1;
+    const bool joinable = adjacent && !part.scale.per_head;
+    Transfer* last = nullptr;
+    count = 0;
+    for (const Move* move = moves; move < moves + tokens; ++move) {
+      const int64_t to = part.to_offset(*move);
+      const int64_t from = move->action == Move::kCopy ? part.from_offset(*move) : -1;
+      if (joinable && last && to == last->to + last->width &&
+          from == (last->from < 0 ? -1 : last->from + last->width)) {
+        last->width += rows.width;
+      } else {
+        *(last = &transfers[count++]) = {to, from, rows.width};
+      }
+    }
+  }
+};
 
 template <class W>
 void copy_tile(const CopyPart& part, const Tile& tile) {
   const Rows<2>& rows = part.rows;
-  const int64_t width = rows.width;
   const int64_t to_step = rows.step[part.kTo], from_step = rows.step[part.kFrom];
+  const bool adjacent = to_step == 1 && from_step == 1, streaming = tile.from_memory;
   for (int64_t row = 0; row < rows.count; ++row) {
     const auto at = rows.offsets(row);
     W* const target = rows.at<W>(part.kTo, at);
     const W* const source = rows.at<W>(part.kFrom, at);
     for (int i = 0; i < tile.count; ++i) {
-      const auto [to, from] = tile.transfers[i];
-      const Span<W> out = output_span(target + to, to_step, width, tile.from_memory);
-      if (from < 0) zero_span(out, width);
-      else if (width == 1) *out.data = source[from];
-      else copy_span<W>({source + from, from_step}, out, width);
+      const auto [to, from, width] = tile.transfers[i];
+      if (!adjacent || width == 1) {
+        for (int64_t column = 0; column < width; ++column) {
+          target[to + column * to_step] = from < 0 ? 0 : source[from + column * from_step];
+        }
+      } else if (from < 0) {
+        zero_bytes(target + to, width * sizeof(W), streaming);
+      } else {
+        copy_bytes(target + to, source + from, width * sizeof(W), streaming);
+      }
     }
   }
 }
@@ -54,10 +78,9 @@ void quantize_tile(const CopyPart& part, const Tile& tile) {
     const auto at = rows.offsets(row);
     const auto scale = part.scale.of<Compute<T>>(row);
     for (int i = 0; i < tile.count; ++i) {
-      const auto [to, from] = tile.transfers[i];
+      const auto [to, from, width] = tile.transfers[i];
       quantize_span<T>({rows.at<T>(part.kFrom, at) + from, rows.step[part.kFrom]},
-                       {rows.at<Float8>(part.kTo, at) + to, rows.step[part.kTo]}, rows.width,
-                       scale);
+                       {rows.at<Float8>(part.kTo, at) + to, rows.step[part.kTo]}, width, scale);
     }
   }
 }
@@ -77,31 +100,29 @@ void move_tokens(const Launch& launch, const CopyArgs& args, int64_t bytes_per_e
   if (bytes == 0) return;
 
   const int threads = threads_for(launch, bytes);
-  const int64_t tile_tokens = std::min(kTileTokens, ceil_div(args.items, threads));
-  // Threads take tiles in turn, since a ragged batch's work is spread unevenly.
-  parallel_for(threads, threads, [&](int64_t begin, int64_t end) {
+  const int64_t turns = std::clamp<int64_t>(args.items / (threads * kBlockTokens), 1, 4);
+  const int64_t block = ceil_div(args.items, threads * turns);
+  const auto move_block = [&](int64_t first, int64_t end) {
     Move moves[kTileTokens];
     Tile tile;
     tile.from_memory = should_stream(bytes);
-    for (int64_t turn = begin; turn < end; ++turn) {
-      for (int64_t first = turn * tile_tokens; first < args.items; first += threads * tile_tokens) {
-        tile.count = 0;
-        args.map.visit([&](const auto& map) {
-          for (int64_t item = first; item < std::min(first + tile_tokens, args.items); ++item) {
-            moves[tile.count] = map.locate(item);
-            tile.count += moves[tile.count].action != Move::kSkip;
-          }
-        });
-        for (int p = 0; p < args.part_count && tile.count > 0; ++p) {
-          const CopyPart& part = args.parts[p];
-          for (int i = 0; i < tile.count; ++i) {
-            const bool copied = moves[i].action == Move::kCopy;
-            tile.transfers[i] = {part.to_offset(moves[i]),
-                                 copied ? part.from_offset(moves[i]) : -1};
-          }
-          move_tile(part, tile);
+    for (; first < end; first += kTileTokens) {
+      int tokens = 0;
+      args.map.visit([&](const auto& map) {
+        for (int64_t item = first; item < std::min(first + kTileTokens, end); ++item) {
+          moves[tokens] = map.locate(item);
+          tokens += moves[tokens].action != Move::kSkip;
         }
+      });
+      for (int p = 0; p < args.part_count && tokens > 0; ++p) {
+        tile.fill(args.parts[p], moves, tokens);
+        move_tile(args.parts[p], tile);
       }
+    }
+  };
+  parallel_for(threads, threads, [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin * block; first < args.items; first += threads * block) {
+      move_block(first, std::min(first + (end - begin) * block, args.items));
     }
   });
 }

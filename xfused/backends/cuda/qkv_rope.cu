@@ -8,12 +8,13 @@
 namespace xfused {
 namespace {
 
-// A thread reuses its rotations for this many heads. Elements that move one at a time are rare, and
-// take a head each.
+// A thread reuses its rotations for this many heads; more would spill. Elements that move one at a
+// time are rare, and take a head each.
 template <int N>
-constexpr int kForwardHeads = N == 1 ? 1 : 4;
-template <int N>
-constexpr int kBackwardHeads = N == 1 ? 1 : 2;
+constexpr int kHeadsPerThread = N == 1 ? 1 : 2;
+
+// Leaves a thread 168 registers. On its own the compiler takes far more, or settles for spills.
+[[maybe_unused]] constexpr int kBlocksPerProcessor = 3;
 
 // An item is (token, group of heads, lane). Groups run through q, then k, then v.
 struct Items {
@@ -70,11 +71,15 @@ __device__ __noinline__ void store_quantized(Float8* to, Pack<T, N> pack, Comput
 }
 
 template <class T, int N, bool Interleaved>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kBlocksPerProcessor)
     qkv_rope_kernel(const __grid_constant__ QkvRopeArgs args, const __grid_constant__ Items items,
                     const DefaultFrequencies defaults) {
   using A = Compute<T>;
-  constexpr int most = kForwardHeads<N>;
+  // Packs wait in registers as opaque words: as elements, halves would take a register each.
+  using Raw = Access<T, N>;
+  const auto opened = [](Raw raw) { return widen(bit_cast<Pack<T, N>>(raw)); };
+  const auto closed = [](const Pack<A, N>& wide) { return bit_cast<Raw>(narrow<T>(wide)); };
+  constexpr int most = kHeadsPerThread<N>;
   const bool any_norm = args.streams[args.kQ].weight || args.streams[args.kK].weight;
   for_each_item(items.count, [&](int64_t token) {
     const int64_t first = take_digit(token, items.lanes) * N, spacing = items.lanes * N;
@@ -85,16 +90,16 @@ __global__ void __launch_bounds__(kBlockThreads)
     const int heads = token < args.tokens() ? lesser<int64_t>(most, stream.heads() - head) : 0;
     const T* const source = stream.x.at<T>(token, head);
     const auto load = [&](int i, int64_t column) {
-      return load_pack<N>(source + i * stream.x.stride[1] + column);
+      return *reinterpret_cast<const Raw*>(source + i * stream.x.stride[1] + column);
     };
 
     A scales[most] = {};
     if (any_norm) {
       for (int64_t column = first; stream.weight && column < width; column += spacing) {
-        Pack<T, N> loaded[most];
+        Raw loaded[most];
         for_each_head<most>(heads, [&](int i) { loaded[i] = load(i, column); });
         for_each_head<most>(heads, [&](int i) {
-          const Pack<A, N> x = widen(loaded[i]);
+          const Pack<A, N> x = opened(loaded[i]);
           XFUSED_UNROLL
           for (int j = 0; j < N; ++j) scales[i] = mul_add(x[j], x[j], scales[i]);
         });
@@ -109,7 +114,8 @@ __global__ void __launch_bounds__(kBlockThreads)
     const Move move = stream.cache ? args.destination(token) : Move{};
     T* const target = stream.y.at<T>(token, head);
     const int64_t slot = stream.cache.offset(move.to.major, move.to.minor, head);
-    const auto store = [&](int i, int64_t column, const Pack<T, N>& pack) {
+    const auto store = [&](int i, int64_t column, Raw raw) {
+      const auto pack = bit_cast<Pack<T, N>>(raw);
       store_pack(target + i * stream.y.stride[1] + column, pack);
       if (move.action != Move::kCopy) return;
       const int64_t at = slot + stream.cache.offset(0, 0, i, column);
@@ -121,7 +127,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     for (int64_t pair = first; pair < pairs; pair += spacing) {
       const Pair<int64_t> columns = columns_of<Interleaved, N>(pair, pairs);
       // The data is requested first, to arrive while the angles are fetched or computed.
-      Pair<Pack<T, N>> loaded[most];
+      Pair<Raw> loaded[most];
       for_each_head<most>(
           heads, [&](int i) { loaded[i] = {load(i, columns.first), load(i, columns.second)}; });
       const auto rotations =
@@ -132,26 +138,23 @@ __global__ void __launch_bounds__(kBlockThreads)
                   weight_at<T, N>(stream.weight, columns.second)};
       }
       for_each_head<most>(heads, [&](int i) {
-        Pair<Pack<A, N>> x{widen(loaded[i].first), widen(loaded[i].second)};
+        Pair<Pack<A, N>> x{opened(loaded[i].first), opened(loaded[i].second)};
         if (stream.weight) {
           x = {normalised(x.first, scales[i], weight.first),
                normalised(x.second, scales[i], weight.second)};
         }
         rotate<Interleaved>(rotations, x);
-        loaded[i] = {narrow<T>(x.first), narrow<T>(x.second)};
-      });
-      for_each_head<most>(heads, [&](int i) {
-        store(i, columns.first, loaded[i].first);
-        store(i, columns.second, loaded[i].second);
+        store(i, columns.first, closed(x.first));
+        store(i, columns.second, closed(x.second));
       });
     }
     for (int64_t column = 2 * pairs + first; column < width; column += spacing) {
-      Pack<T, N> kept[most];
+      Raw kept[most];
       for_each_head<most>(heads, [&](int i) { kept[i] = load(i, column); });
       if (stream.weight) {
         const Pack<A, N> weight = weight_at<T, N>(stream.weight, column);
         for_each_head<most>(heads, [&](int i) {
-          kept[i] = narrow<T>(normalised(widen(kept[i]), scales[i], weight));
+          kept[i] = closed(normalised(opened(kept[i]), scales[i], weight));
         });
       }
       for_each_head<most>(heads, [&](int i) { store(i, column, kept[i]); });
@@ -173,7 +176,7 @@ void qkv_rope(Arguments& in) {
     Items items{};
     for (int i = 0; i < args.kStreams; ++i) {
       items.first_group[i + 1] =
-          items.first_group[i] + ceil_div(args.streams[i].heads(), kForwardHeads<n>);
+          items.first_group[i] + ceil_div(args.streams[i].heads(), kHeadsPerThread<n>);
     }
     items.finish(args.tokens() * items.first_group[args.kStreams], args.angles.pairs / n);
     const auto kernel =
@@ -185,13 +188,13 @@ void qkv_rope(Arguments& in) {
 
 // A chunk is one token here. The columns of the partial sums that a thread adds to are its alone.
 template <class T, int N, bool Interleaved>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kBlocksPerProcessor)
     normed_rope_grad_kernel(const __grid_constant__ NormedRopeGradArgs args,
                             const __grid_constant__ Items items,
                             const DefaultFrequencies defaults) {
   using A = Compute<T>;
   using Statistics = RowStatistics<A, false, true>;
-  constexpr int most = kBackwardHeads<N>;
+  constexpr int most = kHeadsPerThread<N>;
   const int64_t pairs = args.angles.pairs, width = args.x.shape[2];
   for_each_item(items.count, [&](int64_t token) {
     const int64_t first = take_digit(token, items.lanes) * N, spacing = items.lanes * N;

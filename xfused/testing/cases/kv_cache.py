@@ -127,7 +127,9 @@ def paged_bad_calls(draw: Draw) -> Iterator[BadCall]:
     def bad(match: str, error: type[Exception] = ValueError, **changes: Any) -> BadCall:
         return BadCall(Sample(match, **paged_call(draw, [0, 1]) | changes), error, match)
 
-    float8 = {name: draw(3, 4, 2, 16, dtype=FLOAT8) for name in ("k_cache", "v_cache")}
+    float8: dict[str, Any] = {
+        name: draw(3, 4, 2, 16, dtype=FLOAT8) for name in ("k_cache", "v_cache")
+    }
     yield bad("k of shape [T, H, D]", k=draw(2, 32))
     yield bad("v to have k's tokens and heads", v=draw(3, 2, 16))
     yield bad("k_cache of shape [blocks, block_size, 2, 16]", k_cache=draw(12, 2, 16))

@@ -180,7 +180,8 @@ def _cases(
     name = "qkv" if op == "qkv_transpose_split" else "x"
 
     def arguments(draw: Draw, packing: Packing, heads: int, head_dim: int) -> dict[str, Any]:
-        shape = shape_of(*packing.padded_shape, len(packing.padding_offset), heads, head_dim)  # type: ignore[call-arg]
+        batches, padded = packing.padded_shape
+        shape = shape_of(batches, padded, len(packing.padding_offset), heads, head_dim)
         sizes = {"num_heads": heads, "head_dim": head_dim} if name == "qkv" else {}
         return {name: draw(*shape), "packing": packing, **sizes}
 

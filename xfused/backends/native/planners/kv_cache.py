@@ -36,5 +36,5 @@ def slot_sizes(call: Paged) -> list[int]:
 @planner(WritePagedKv, kernel=KERNEL)
 def plan_write_paged_kv(recorder: Recorder, call: WritePagedKv, outputs: tuple[()]) -> None:
     pairs = zip(call.caches(), (call.k, call.v), strict=True)
-    parts = [Part(cache, x[None], *scales) for (cache, *scales), x in pairs]  # type: ignore[arg-type]
+    parts = [Part(cache, x[None], scale, scales) for (cache, scale, scales), x in pairs]
     launch_copy(recorder, RowMap.SLOTS, [call.slot_mapping], slot_sizes(call), parts)

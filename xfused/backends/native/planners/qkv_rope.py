@@ -1,6 +1,6 @@
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -49,9 +49,9 @@ def plan_qkv_rope(recorder: Recorder, call: FusedQkvRope, outputs: Sequence[Tens
     (qkv,) = adjacent_rows(recorder, [], [call.qkv], 1)
     assert qkv is not None
     weights = [flat_parameter(recorder, weight, qkv.dtype) for weight in (*call.weights(), None)]
-    caches: list[Any] = [(), *(call.caches() or [(), ()])]
-    rows = zip(call.split_heads(qkv), outputs, weights, caches, strict=True)
-    streams = [Stream(x, y, weight, *cache) for x, y, weight, cache in rows]
+    streams = list(map(Stream, call.split_heads(qkv), outputs, weights))
+    for at, (cache, scale, head_scales) in enumerate(call.caches(), start=1):
+        streams[at] = streams[at]._replace(cache=cache, scale=scale, head_scales=head_scales)
     _launch(recorder, call, streams, call.slot_mapping, slot_sizes(call), False)
 
 
