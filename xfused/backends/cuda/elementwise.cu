@@ -39,9 +39,13 @@ int team_for(int64_t tasks) {
 
 int64_t whole_warps(int64_t threads) { return ceil_div(threads, kWarpSize) * kWarpSize; }
 
+// Blocks per multiprocessor: few enough that the forward kernel's registers do not spill.
+template <class T>
+constexpr int kResidentBlocks = sizeof(T) == 8 ? 5 : 7;
+
 // A thread takes two strips of a row, and requests both before it works on the first.
 template <class T>
-__global__ void __launch_bounds__(kBlockThreads, 7)
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T>)
     forward_kernel(const __grid_constant__ ElementwiseArgs<Working<T>> args,
                    const int64_t threads_per_row) {
   constexpr int n = kStripElements<T>;
