@@ -122,31 +122,32 @@ def only_the_group_is_summed():
 def _any_sharding(cases):
     """Each tensor, split along each of its dimensions in turn, while the rest are replicated."""
     for sample in map(in_float64, cases.samples(Draw(torch.float64))):
-        names = differentiable_inputs(cases, sample, ())
-        tensors = {name: x for name, x in sample.arguments.items() if isinstance(x, torch.Tensor)}
-        plain = sample.to("cpu")
-        expected = cases.function(**plain.arguments)
-        for split, dim in [(name, dim) for name, x in tensors.items() for dim in range(x.ndim)]:
+        if torch.__version__ < "2.10" and not all(x.numel() for x in tensors_in(sample.arguments)):
+            continue  # its DTensor cannot gather an empty tensor
+        for name, value in sample.arguments.items():
+            for dim in range(value.ndim if isinstance(value, torch.Tensor) else 0):
+                _one_sharding(cases, sample, name, dim)
 
-            def distributed(split=split, dim=dim, **arguments):
-                for name in tensors:  # noqa: B023
-                    arguments[name] = spread(arguments[name], dim if name == split else None)
-                result = whole(cases.function(**arguments))
-                written.update({name: arguments[name] for name in cases.mutated if name in tensors})  # noqa: B023
-                return result
 
-            written, what = {}, f"{sample.name}, {split} along {dim}: {{}}".format
-            with kernel_forced(cases.op, "cpu", torch.float64):
-                result = distributed(**sample.to("cpu").arguments)
-            assert_close(tensors_in(result), tensors_in(expected), msg=what, equal_nan=True)
-            for name, value in written.items():
-                assert_close(whole(value), plain.arguments[name], msg=what)
-            if names:
-                assert_close(
-                    *(gradients_of(f, sample, names) for f in (distributed, cases.function)),
-                    msg=what,
-                    equal_nan=True,
-                )
+def _one_sharding(cases, sample, split, along):
+    written, what = {}, f"{sample.name}, {split} along {along}: {{}}".format
+
+    def distributed(**arguments):
+        for name, value in arguments.items():
+            if isinstance(value, torch.Tensor):
+                arguments[name] = spread(value, along if name == split else None)
+                if name in cases.mutated:
+                    written[name] = arguments[name]
+        return whole(cases.function(**arguments))
+
+    plain = sample.to("cpu").arguments
+    with kernel_forced(cases.op, "cpu", torch.float64):
+        result = distributed(**sample.to("cpu").arguments)
+    assert_close(tensors_in(result), tensors_in(cases.function(**plain)), msg=what, equal_nan=True)
+    assert_close(whole(written), {name: plain[name] for name in written}, msg=what)
+    if names := differentiable_inputs(cases, sample, ()):
+        actual, expected = (gradients_of(f, sample, names) for f in (distributed, cases.function))
+        assert_close(actual, expected, msg=what, equal_nan=True)
 
 
 def spread(tensor, dim):

@@ -27,6 +27,7 @@ for cases in all_cases().values():
     for dtype, dim in ((torch.float32, 0), (torch.bfloat16, -1)):
         if dtype not in xfused.registry.ops[cases.op].dtypes:
             continue
+        print(cases.op, dtype, flush=True)
         sample = next(iter(cases.samples(Draw(dtype))))
 
         def sharded(sample=sample, dim=dim):

@@ -36,7 +36,7 @@ def test_peak_memory_is_what_is_held_at_once():
             kept = torch.empty(1000, dtype=torch.uint8), torch.empty(24, dtype=torch.uint8)
             del kept
 
-    assert bench.peak_bytes(thunk, "cpu") == 1024
+    assert bench.peak_bytes(lambda: thunk, "cpu") == 1024
 
 
 def test_a_peer_that_patches_every_llama_changes_only_its_own_runs(monkeypatch):

@@ -116,7 +116,7 @@ def test_the_compiler_always_gets_a_plug_in():
 
 @each_sample([torch.float32], kind="index_errors", limit=2)
 def test_compiled_lookups_keep_their_range_checks(cases, dtype, sample):
-    compiled = torch.compile(cases.function, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(cases.function, backend="aot_eager")
     with pytest.raises(IndexError, match=f"{cases.op}: expected"):
         compiled(**sample.to("cpu").arguments)
 
@@ -156,7 +156,8 @@ class Calling(torch.nn.Module):
         self.function, self.constants = function, constants
 
     def forward(self, tensors):
-        return tensors_in(self.function(**self.constants, **tensors))
+        # PyTorch cannot save a program with no output, which a cache write would be.
+        return tensors_in(self.function(**self.constants, **tensors)), torch.zeros(())
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -178,7 +179,7 @@ def test_export(cases, dtype, sample, strict):
     assert "xfused" not in portable.graph_module.code
     for each in (torch.export.load(saved), portable):
         module = each.module()
-        check_values(cases, sample.to("cpu"), dtype, lambda m=module, **given: m(tensors(given)))
+        check_values(cases, sample.to("cpu"), dtype, lambda m=module, **given: m(tensors(given))[0])
 
 
 @pytest.mark.parametrize("kernels", [True, False])

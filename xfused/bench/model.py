@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import inspect
 import itertools
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -45,7 +46,10 @@ class Contender:
     # What it needs swapped in the model's Python module, and only while it runs.
     overrides: dict[str, Any] = field(default_factory=dict)
 
-    def isolated(self, thunk: Thunk) -> Thunk:
+    def prepare(self, phase: str, forward: Callable[..., Any], ids: Tensor) -> Thunk:
+        return self._isolated(self._isolated(lambda: _STEPS[phase](self.model, forward, ids))())
+
+    def _isolated(self, thunk: Thunk) -> Thunk:
         if not self.overrides:
             return thunk
         return mock.patch.multiple(sys.modules[type(self.model).__module__], **self.overrides)(
@@ -131,20 +135,28 @@ def _train(model: Any, forward: Callable[..., Any], ids: Tensor) -> Thunk:
 _STEPS = {"prefill": _prefill, "decode": _decode, "train": _train}
 
 
-def peak_bytes(thunk: Thunk, device: str) -> int:
-    """The most tensor memory that the call holds at once, the blocks that xfused keeps included."""
+def peak_bytes(prepare: Callable[[], Thunk], device: str) -> int:
+    """The most that the thunk adds to the tensor memory held, blocks that xfused keeps included."""
     if device == "cuda":
+        thunk = prepare()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         thunk()
         return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop
     xfused.empty_cache()
+    # The profiler sees a block freed only if it saw it allocated, so it watches `prepare` too.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        thunk()
+        thunk = prepare()
         xfused.empty_cache()
-    events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    peak: int = max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+        with torch.profiler.record_function("measured"):
+            thunk()
+        del thunk
+        xfused.empty_cache()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    measured = itertools.dropwhile(lambda event: event.name() != "measured", events)
+    changes = (event.nbytes() for event in measured if event.name() == "[memory]")
+    peak: int = max(itertools.accumulate(changes, initial=0))
     return peak
 
 
@@ -156,12 +168,12 @@ def measure_phase(
     ids = torch.randint(plain.config.vocab_size, (batch, tokens), generator=generator).to(device)
     torch.compiler.reset()
     with torch.set_grad_enabled(phase == "train"):
-        thunks = {}
+        preparers = {}
         for name, contender in contenders.items():
             model = contender.model.train(phase == "train")
             forward = torch.compile(model, dynamic=False) if compiled else model
-            build = functools.partial(_STEPS[phase], model, forward, ids)
-            thunks[name] = contender.isolated(contender.isolated(build)())
+            preparers[name] = functools.partial(contender.prepare, phase, forward, ids)
+        thunks = {name: prepare() for name, prepare in preparers.items()}
         results = {name: thunk().float() for name, thunk in thunks.items()}
         for name, result in results.items():
             # Loose, since each rounds differently in every layer.
@@ -169,6 +181,6 @@ def measure_phase(
                 raise AssertionError(f"in {phase}, {name} computes something else")
         times = race(thunks, device)
         return [
-            ModelMeasurement(phase, name, times[name] / 1000, peak_bytes(thunk, device))
-            for name, thunk in thunks.items()
+            ModelMeasurement(phase, name, times[name] / 1000, peak_bytes(prepare, device))
+            for name, prepare in preparers.items()
         ]
