@@ -79,6 +79,14 @@ void softmax_rows(const Rows<2>& rows, int64_t begin, int64_t end, bool streamin
   const int64_t ahead = prefetch_distance<T>(rows, SoftmaxArgs::kX, height);
   Tile<T> tile(width);
   TileReduction<A, 1> totals;
+  // Exponentials kept in the output itself hide the wait for its cache lines behind arithmetic.
+  const auto row_of = [&](int i, [[maybe_unused]] Out* output) XFUSED_LAMBDA {
+    auto row = tile.row(i);
+    if constexpr (std::is_same_v<Out, A>) {
+      if (!streaming) row.kept.data = output;
+    }
+    return row;
+  };
   for (; begin < end; begin += height) {
     const int count = lesser<int64_t>(height, end - begin);
     Out* outputs[kMaxTileRows<T>];
@@ -89,7 +97,7 @@ void softmax_rows(const Rows<2>& rows, int64_t begin, int64_t end, bool streamin
     }
     tile.find_maxima(count, width);
     for (int i = 0; i < count; ++i) {
-      const auto row = tile.row(i);
+      const auto row = row_of(i, outputs[i]);
       totals.sum_row(
           i, width, [&](auto lanes) XFUSED_LAMBDA { return row.compute(lanes); },
           [&](auto lanes, Vec<A> values, auto& sums) XFUSED_LAMBDA {
@@ -100,7 +108,7 @@ void softmax_rows(const Rows<2>& rows, int64_t begin, int64_t end, bool streamin
     }
     const Vec<A> scales = A(1) / totals.sums()[0];
     for (int i = 0; i < count; ++i) {
-      const auto row = tile.row(i);
+      const auto row = row_of(i, outputs[i]);
       const A scale = scales[i];
       write_row(outputs[i], width, streaming,
                 [&](auto lanes) XFUSED_LAMBDA { return row.recall(lanes) * scale; });
