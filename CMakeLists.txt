@@ -91,6 +91,10 @@ if(XFUSED_CUDA)
       CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
     target_compile_options(xfused_cuda PRIVATE
       $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false --expt-relaxed-constexpr>)
+    if(XFUSED_EMULATOR)  # a development build: refuse spills, and leave the PTX for the tests to read
+      target_compile_options(xfused_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--no-compress>"
+        "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills,-warn-lmem-usage,-Werror>")
+    endif()
     install(TARGETS xfused_cuda LIBRARY DESTINATION xfused)
   endif()
 endif()

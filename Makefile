@@ -62,7 +62,7 @@ build: .venv/installed
 
 # Uses the machine's own Python and torch, and no network.
 gpu-check:
-	PYTHON=$(PYTHON) scripts/gpu_check.sh
+	PYTHON=$(PYTHON) scripts/gpu_check.sh $(STEPS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xfused import registry
+from xfused.bench.memory import peak_bytes
 from xfused.bench.onnx_peer import onnx_runtime_time
 from xfused.bench.timing import Thunk, as_step, graph_replay_time, in_rotation, race
 from xfused.dtypes import dtype_name
+from xfused.integrations.arrays import as_array
 from xfused.testing.case import OpCases, Sample, Workload, tensors_in
 from xfused.testing.verify import check_values, differentiable_inputs, forward_for_backward
 
 PEERS = ("eager", "compile", "onnx", "liger")
+INTERFACES = ("eager", "compile", "numpy")
 OURS, FLOOR = "xfused", "copy"
 TARGET_SPEED_UP, TARGET_OVER_FLOOR = 2.0, 1.25
 ROTATED_BYTES, MAX_COPIES = 256 << 20, 16  # on CUDA, so that L2 is not what is measured
@@ -29,10 +33,13 @@ class Measurement:
     dtype: str
     tokens: int
     direction: str
+    interface: str
+    kernel: str
     multi_step: bool
     bytes: int
     microseconds: dict[str, float]
     kernel_microseconds: dict[str, float] = field(default_factory=dict)  # under CUDA graph replay
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # ours, and the first eager peer's
 
     @property
     def fastest_peer(self) -> str:
@@ -48,6 +55,11 @@ class Measurement:
         return self.microseconds[OURS] / self.microseconds[FLOOR]
 
     @property
+    def has_target(self) -> bool:
+        """PyTorch's kernels, and one token of a one-kernel op, answer only for call overhead."""
+        return self.kernel != "torch" and (self.multi_step or self.tokens > 1)
+
+    @property
     def meets_target(self) -> bool:
         if self.device == "xla":
             return self.speed_up >= 1
@@ -55,11 +67,15 @@ class Measurement:
 
 
 def _contenders(
-    cases: OpCases, workload: Workload, device: str, peers: Collection[str]
+    cases: OpCases, workload: Workload, device: str, peers: Collection[str], interface: str
 ) -> dict[str, Callable[..., Any]]:
     functions = {OURS: cases.function, **workload.peers}
-    if "compile" in peers and device != "xla":
+    if interface == "compile" or "compile" in peers:
         torch.compiler.reset()
+    if interface == "compile":
+        backend = "openxla" if device == "xla" else "inductor"
+        functions[OURS] = torch.compile(cases.function, dynamic=False, backend=backend)
+    if "compile" in peers and device != "xla":
         functions["torch.compile"] = torch.compile(
             next(iter(workload.peers.values())), dynamic=False
         )
@@ -125,6 +141,7 @@ def measure(
     tokens: int,
     direction: str,
     peers: Collection[str] = PEERS,
+    interface: str = "eager",
 ) -> Measurement | None:
     """None for the backward pass of a call that has none."""
     backward = direction == "backward"
@@ -133,10 +150,10 @@ def measure(
         if backward
         else []
     )
-    if backward and not names:
+    if backward and (not names or interface == "numpy"):
         return None
-    functions = _contenders(cases, workload, device, peers)
-    ours = check_values(cases, workload.sample.to(device), dtype)
+    functions = _contenders(cases, workload, device, peers, interface)
+    ours = check_values(cases, workload.sample.to(device), dtype, functions[OURS])
     total_bytes = _least_bytes(cases, workload, ours, names)
     for name, function in functions.items():
         if name != OURS and not backward:
@@ -149,13 +166,19 @@ def measure(
         name: in_rotation([_thunk(function, sample, names) for sample in samples])
         for name, function in functions.items()
     }
+    if interface == "numpy":
+        thunks[OURS] = _thunk(cases.function, samples[0].map(as_array), names)
     thunks[FLOOR] = in_rotation([_copy_thunk(total_bytes, device) for _ in samples])
     times = race({name: as_step(thunk, device) for name, thunk in thunks.items()}, device)
     graph = workload.onnx if "onnx" in peers and device == "cpu" and not backward else None
     if graph and (microseconds := onnx_runtime_time(graph)) is not None:
         times["ONNX Runtime"] = microseconds
+    kernel = registry.select(cases.op, device, dtype).kind
     cell = (cases.op, workload.sample.name, device, dtype_name(dtype), tokens, direction)
-    measurement = Measurement(*cell, cases.multi_step, total_bytes, times)
+    measurement = Measurement(*cell, interface, kernel, cases.multi_step, total_bytes, times)
+    if device != "xla":
+        measured = (OURS, next(iter(workload.peers)))
+        measurement.peak_bytes = {name: peak_bytes(thunks[name], device) for name in measured}
     if device == "cuda" and not backward:
         measurement.kernel_microseconds = {
             name: graph_replay_time(thunk) for name, thunk in thunks.items()

@@ -3,15 +3,16 @@
 import dataclasses
 import platform
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 import xfused
+from xfused.bench import overhead
 from xfused.bench.measure import OURS, Measurement
 from xfused.dtypes import is_half_dtype
 
@@ -34,12 +35,35 @@ def machine() -> dict[str, Any]:
 
 
 def as_json(measurements: Sequence[Measurement]) -> dict[str, Any]:
-    derived = ("fastest_peer", "speed_up", "over_floor", "meets_target")
+    derived = ("fastest_peer", "speed_up", "over_floor", "has_target", "meets_target")
     cells = [
         dataclasses.asdict(each) | {name: getattr(each, name) for name in derived}
         for each in measurements
     ]
     return {"machine": machine(), "cells": cells}
+
+
+def _colour(cell: Measurement) -> str:
+    return "green" if cell.meets_target else "red" if cell.has_target else ""
+
+
+def _peak_share(cell: Measurement) -> str:
+    """Our peak memory over eager PyTorch's."""
+    ours, eager = cell.peak_bytes.values() or (0, 0)
+    return f"{ours / eager:.2f}" if eager else ""
+
+
+def overhead_table(times: Mapping[str, float]) -> Table:
+    figures = (Column(heading, justify="right") for heading in ("us", f"x {overhead.BASELINE}"))
+    table = Table("call on 8 elements", *figures, box=None, pad_edge=False)
+    for name, time in times.items():
+        ratio = time / times[overhead.BASELINE]
+        table.add_row(
+            name,
+            f"{time:.2f}",
+            Text(f"{ratio:.2f}", "green" if ratio <= overhead.TARGET else "red"),
+        )
+    return table
 
 
 def as_table(measurements: Sequence[Measurement]) -> Table:
@@ -48,7 +72,15 @@ def as_table(measurements: Sequence[Measurement]) -> Table:
     on_gpu = any(each.kernel_microseconds for each in measurements)
     for heading in ("op", "case", "device", "dtype", "pass", "fastest peer"):
         table.add_column(heading, overflow="fold")
-    for heading in ("tokens", "peer us", "our us", "speed-up", "x copy", *["kernel us"] * on_gpu):
+    for heading in (
+        "tokens",
+        "peer us",
+        "our us",
+        "speed-up",
+        "x copy",
+        "x eager memory",
+        *["kernel us"] * on_gpu,
+    ):
         table.add_column(heading, justify="right", no_wrap=True)
     for each in measurements:
         kernel_time = each.kernel_microseconds.get(OURS)
@@ -59,8 +91,9 @@ def as_table(measurements: Sequence[Measurement]) -> Table:
             str(each.tokens),
             f"{each.microseconds[each.fastest_peer]:,.1f}",
             f"{each.microseconds[OURS]:,.1f}",
-            Text(f"{each.speed_up:.2f}x", style="green" if each.meets_target else "red"),
+            Text(f"{each.speed_up:.2f}x", style=_colour(each)),
             f"{each.over_floor:.2f}",
+            _peak_share(each),
             *[f"{kernel_time:,.1f}" if kernel_time else ""] * on_gpu,
         )
     return table
@@ -70,9 +103,10 @@ def summary(measurements: Sequence[Measurement]) -> str:
     def mean(cells: Sequence[Measurement]) -> str:
         return f"{statistics.geometric_mean(each.speed_up for each in cells):.2f}x"
 
-    met = sum(each.meets_target for each in measurements)
+    judged = [each for each in measurements if each.has_target]
+    met = sum(each.meets_target for each in judged)
     text = (
-        f"{met} of {len(measurements)} cells meet the target. Geometric mean {mean(measurements)}"
+        f"{met} of {len(judged)} cells with a target meet it. Geometric mean {mean(measurements)}"
     )
     fused = [each for each in measurements if each.multi_step and is_half_dtype(each.dtype)]
     return text + (f"; multi-step ops in half types {mean(fused)}." if fused else ".")

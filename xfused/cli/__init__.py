@@ -4,9 +4,15 @@ import argparse
 from collections.abc import Sequence
 
 import xfused
-from xfused.cli import bench, bench_model, coverage, demo
+from xfused.cli import accuracy, bench, bench_model, coverage, demo
 
-COMMANDS = {"demo": demo, "coverage": coverage, "bench": bench, "bench-model": bench_model}
+COMMANDS = {
+    "demo": demo,
+    "coverage": coverage,
+    "bench": bench,
+    "bench-model": bench_model,
+    "accuracy": accuracy,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,8 +12,8 @@ import torch
 from rich.console import Console
 
 from xfused import registry
-from xfused.bench import report
-from xfused.bench.measure import PEERS, Measurement, measure
+from xfused.bench import overhead, report
+from xfused.bench.measure import INTERFACES, PEERS, Measurement, measure
 from xfused.cli.progress import with_progress
 from xfused.dtypes import FLOATS, as_dtype, dtype_name
 from xfused.testing import all_cases
@@ -68,6 +68,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="backward times both passes; default: %(default)s",
     )
     add("--peers", type=_list_of(str, PEERS), default=",".join(PEERS), help="default: %(default)s")
+    add(
+        "--interface",
+        type=str.lower,
+        choices=INTERFACES,
+        default="eager",
+        help="how xfused is called",
+    )
+    add(
+        "--overhead", action="store_true", help="time calls on 8 elements against torch.add instead"
+    )
     add("--threads", type=_positive, help="default: PyTorch's")
     add("--json", type=_output_file, metavar="FILE", help="write every contender's time")
     add("--plot", type=_output_file, metavar="FILE", help="draw speed against size")
@@ -80,6 +90,7 @@ def sweep(
     tokens: Sequence[int],
     directions: Sequence[str],
     peers: Collection[str],
+    interface: str = "eager",
     workloads_per_op: int | None = None,
 ) -> list[Measurement]:
     measurements = []
@@ -92,7 +103,7 @@ def sweep(
         for workload in workloads:
             for direction in directions:
                 measurements.append(
-                    measure(cases, workload, device, dtype, count, direction, peers)
+                    measure(cases, workload, device, dtype, count, direction, peers, interface)
                 )
     return [each for each in measurements if each is not None]
 
@@ -118,9 +129,21 @@ def run(options: argparse.Namespace) -> int:
     if options.threads:
         torch.set_num_threads(options.threads)
 
+    if options.interface == "numpy" and device != "cpu":
+        options.fail("NumPy arrays live on the CPU")
+    if options.overhead:
+        wide_console().print(report.overhead_table(overhead.call_times(device)))
+        return 0
+
     ops = options.ops or sorted(all_cases())
     measurements = sweep(
-        ops, device, options.dtype, options.tokens, options.direction, options.peers
+        ops,
+        device,
+        options.dtype,
+        options.tokens,
+        options.direction,
+        options.peers,
+        options.interface,
     )
     if not measurements:
         options.fail("these ops have nothing to time in that dtype and direction")

@@ -28,7 +28,13 @@ def run(options: argparse.Namespace) -> int:
         if registry.backends[device].absence():
             continue
         for each in sweep(
-            sorted(all_cases()), device, [DTYPE], [TOKENS], ["forward"], ["eager"], 1
+            sorted(all_cases()),
+            device,
+            [DTYPE],
+            [TOKENS],
+            ["forward"],
+            ["eager"],
+            workloads_per_op=1,
         ):
             kind = registry.select(each.op, device, as_dtype(DTYPE)).kind
             times = (f"{each.microseconds[name]:,.1f}" for name in (each.fastest_peer, OURS))
