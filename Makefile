@@ -12,7 +12,7 @@ SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 KERNELS_ONLY := PATH="$(abspath $(BIN)):$$PATH" cmake -G Ninja --log-level=WARNING \
 	-DXFUSED_BINDING=OFF -DXFUSED_CUDA=OFF -DXFUSED_EMULATOR=ON
 
-.PHONY: test-huge test-sanitized test-qemu
+.PHONY: docs test-fuzz test-huge test-sanitized test-qemu
 .PHONY: demo test test-torch test-xla test-package lint format build gpu-check clean
 
 demo: build
@@ -25,6 +25,10 @@ test-torch: build
 
 test-xla: build .venv-xla/installed
 	$(XLA_BIN)/python -m pytest -n 2 --device cpu,xla
+
+# About 100,000 new random calls.
+test-fuzz: build
+	XFUSED_FUZZ_CASES=600 $(BIN)/python -m pytest -n 2 tests/fuzz
 
 test-huge: build
 	$(BIN)/python -m pytest -m huge
@@ -44,6 +48,10 @@ test-qemu: build
 # Builds and installs the package several times over; ccache makes the repeats quick.
 test-package: build .venv-xla/installed
 	$(BIN)/python -m pytest -m package
+
+docs: build
+	sed -i '/^| op |/,$$d' docs/coverage.md
+	$(BIN)/python -m xfused coverage --format markdown | grep '^|' >> docs/coverage.md
 
 lint: .venv/installed
 	$(BIN)/ruff check .
