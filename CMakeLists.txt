@@ -4,6 +4,7 @@ project(xfused LANGUAGES CXX)
 set(XFUSED_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc works)")
 set(XFUSED_INSTRUCTION_SETS "" CACHE STRING "CPU instruction sets to build; empty for all")
 option(XFUSED_EMULATOR "Build the tests' equipment: the CUDA emulator and the kernel server" OFF)
+option(XFUSED_REFUSE_SPILLS "Fail if a CUDA kernel spills registers or uses local memory" OFF)
 option(XFUSED_BINDING "Build the Python extension; the kernel server needs none" ON)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -91,8 +92,11 @@ if(XFUSED_CUDA)
       CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
     target_compile_options(xfused_cuda PRIVATE
       $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false --expt-relaxed-constexpr>)
-    if(XFUSED_EMULATOR)  # a development build: refuse spills, and leave the PTX for the tests to read
-      target_compile_options(xfused_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--no-compress>"
+    if(XFUSED_EMULATOR)  # the tests read the PTX
+      target_compile_options(xfused_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--no-compress>)
+    endif()
+    if(XFUSED_REFUSE_SPILLS)
+      target_compile_options(xfused_cuda PRIVATE
         "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills,-warn-lmem-usage,-Werror>")
     endif()
     install(TARGETS xfused_cuda LIBRARY DESTINATION xfused)

@@ -1,4 +1,4 @@
-"""What nvcc made of the CUDA kernels. The development build itself refuses spills."""
+"""What nvcc made of the CUDA kernels. CI's build also refuses spills."""
 
 import re
 from collections import defaultdict

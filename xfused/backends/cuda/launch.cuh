@@ -16,6 +16,9 @@ namespace xfused {
 
 constexpr int kWarpSize = 32;
 constexpr int kBlockThreads = 128;
+// As a second launch bound this allows 128 registers. Without one, ptxas may spill to raise
+// occupancy.
+constexpr int kRoomyBlocks = 4;
 constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
 
 inline void check_cuda(cudaError_t error) {

@@ -79,7 +79,7 @@ __global__ void sum_kernel(const __grid_constant__ PackingArgs args, const Chunk
 }
 
 template <class W>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kRoomyBlocks)
     place_kernel(const __grid_constant__ PackingArgs args, const Chunks chunks) {
   for_each_item(chunks.count * kWarpSize, [&](int64_t item) {
     const int64_t chunk = item / kWarpSize;

@@ -19,7 +19,7 @@ struct TokenThreads {
 };
 
 template <class To, class From, int N>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kRoomyBlocks)
     copy_kernel(const __grid_constant__ CopyArgs args,
                 const __grid_constant__ TokenThreads threads) {
   for_each_item(args.checks, [&](int64_t i) {

@@ -122,7 +122,7 @@ XFUSED_INLINE Activated<V> activate(V z, V grad, [[maybe_unused]] Lane<V> alpha,
     const V root = square_root(z);
     return {root, grad * A(0.5) / root};
   } else {
-    const V value = hyperbolic_tangent(z);
+    const V value = hyperbolic_tangent<Coarse>(z);
     return {value, grad * mul_add(-value, value, splat<V>(1))};
   }
 }

@@ -160,8 +160,8 @@ XFUSED_INLINE V reciprocal(V x) {
   return 1 / x;
 }
 
-// Within 3 ulp.
-template <class V>
+// Within 3 ulp. `Coarse` trades the last of them for speed.
+template <bool Coarse, class V>
 XFUSED_INLINE V hyperbolic_tangent(V x) {
   const V size = magnitude(x), x2 = x * x;
   V series;
@@ -174,7 +174,8 @@ XFUSED_INLINE V hyperbolic_tangent(V x) {
                         9.257116129556769e-05, -3.12011014257974e-05, 6.485163482793113e-06);
   }
   const V small = mul_add(size * x2, series, size);
-  const V large = 1 - 2 * reciprocal(quick_exp(size * Lane<V>(2 * kQuickExpUnit<V>)) + 1);
+  const V growth = Coarse ? quick_exp(size * Lane<V>(2 * kQuickExpUnit<V>)) : exp(size + size);
+  const V large = 1 - 2 * reciprocal(growth + 1);
   const Bits<V> sign = bit_cast<Bits<V>>(x) ^ bit_cast<Bits<V>>(size);
   return bit_cast<V>(bit_cast<Bits<V>>(size < Lane<V>(0.625) ? small : large) | sign);
 }
