@@ -62,7 +62,7 @@ void rotate_heads(const HeadStream& stream, const TokenWork<A>& work) {
   const Span<const A> weight{work.weight};
   const bool streaming = work.streaming && pairs % kLanes<A> == 0 && 2 * pairs == width &&
                          y_head * sizeof(T) % kCacheLineBytes == 0;
-  const int64_t ahead = work.from_memory ? stream.x.stride[0] : 0;
+  const int64_t x_token = stream.x.stride[0], y_token = stream.y.stride[0];
 
   Span<const T> in{stream.x.at<T>(work.token)};
   Span<T> out = output_span(stream.y.at<T>(work.token), 1, width, streaming);
@@ -73,7 +73,10 @@ void rotate_heads(const HeadStream& stream, const TokenWork<A>& work) {
       scales[i] = inverse_rms(sum_of_squares<T>({in.data + i * x_head}, width), width, work.eps);
     }
     for (int i = 0; i < count; ++i, in.data += x_head, out.data += y_head) {
-      if (ahead) prefetch(in.data + ahead, width);
+      if (work.from_memory) {
+        prefetch(in.data + x_token, width);
+        if (!out.streaming) prefetch(out.data + y_token, width);
+      }
       const A scale = Normed ? scales[i] : A(1);
       const auto read = [&](auto lanes) XFUSED_LAMBDA {
         if constexpr (Normed) return load(in, lanes) * scale * load(weight, lanes);
@@ -91,12 +94,10 @@ void rotate_heads(const HeadStream& stream, const TokenWork<A>& work) {
   }
 }
 
-// Whole heads of 64 and 128 get unrolled loops.
 template <class T, bool Interleaved, bool Normed>
 auto rotation_for(int64_t pairs, int64_t width) {
-  return with_usual_pairs<T>(2 * pairs == width ? pairs : 0, [](auto usual) {
-    constexpr int fixed = decltype(usual)::value % 32 == 0 ? decltype(usual)::value : 0;
-    return rotate_heads<T, Interleaved, fixed, Normed>;
+  return with_usual_pairs<T>(2 * pairs == width ? pairs : 0, [](auto fixed) {
+    return rotate_heads<T, Interleaved, decltype(fixed)::value, Normed>;
   });
 }
 
@@ -184,6 +185,9 @@ void differentiate_token(const NormedRopeGradArgs& args, int64_t token, const Wo
   for (int64_t first = 0; first < heads; first += kNormHeads) {
     const int count = lesser<int64_t>(kNormHeads, heads - first);
     Statistics statistics[kNormHeads];
+    // These heads' terms are added up first: one long running sum would lose accuracy.
+    const Span<A> terms{space.rows[1] + kNormHeads * width};
+    std::fill_n(terms.data, width, A(0));
     for (int i = 0; i < count; ++i) {
       const Span<const T> x{args.x.at<T>(token, first + i)},
           grad{args.grad.at<T>(token, first + i)};
@@ -208,12 +212,15 @@ void differentiate_token(const NormedRopeGradArgs& args, int64_t token, const Wo
       const Statistics head = statistics[i];
       const auto gradient = [&](auto lanes) XFUSED_LAMBDA {
         const Vec<A> normalised = head.normalised(load(x, lanes)), dy = load(unrotated, lanes);
-        store(sums, lanes, mul_add(dy, normalised, load(sums, lanes)));
+        store(terms, lanes, mul_add(dy, normalised, load(terms, lanes)));
         return head.input_gradient(normalised, dy * load(weight, lanes));
       };
       write_row(args.out.at<T>(token, first + i), width, from_memory, gradient,
                 [](int64_t, int) {});
     }
+    for_each_vector<A>(width, true, [&](auto lanes) XFUSED_LAMBDA {
+      store(sums, lanes, load(sums, lanes) + load(terms, lanes));
+    });
   }
 }
 
@@ -232,7 +239,7 @@ void normed_rope_grad(Arguments& in) {
   const bool from_memory = should_stream(bytes);
   const int64_t chunks = args.partials.shape[0];
   parallel_for(threads_for(in.launch, bytes), chunks, [&](int64_t begin, int64_t end) {
-    const Workspace<A> space(angles.pairs, kNormHeads * width);
+    const Workspace<A> space(angles.pairs, (kNormHeads + 1) * width);
     const Span<const A> weight{space.widened(args.weight, 0)};
     for (int64_t chunk = begin; chunk < end; ++chunk) {
       const Span<A> sums{args.partials.at<A>(chunk)};
