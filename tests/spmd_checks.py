@@ -37,6 +37,12 @@ for cases in all_cases().values():
         if names := differentiable_inputs(cases, sample, ()):
             check_gradients(cases, sharded(), dtype, names)
 
+# Four devices share five indices unevenly.
+for lookup in (xfused.gather_rows, xfused.c_embedding):
+    table = torch.ones(3, 2).to("xla").requires_grad_()
+    lookup(table, shard(torch.tensor([0, 2, 2, 2, 0]).to("xla"))).sum().backward()
+    assert table.grad.cpu()[:, 0].tolist() == [2, 0, 3]
+
 # Work that is split by row stays split, and on the devices.
 draw = Draw(torch.bfloat16)
 x, weight = shard(draw(8, 16).to("xla")), draw(16).to("xla")

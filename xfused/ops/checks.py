@@ -36,3 +36,8 @@ def require_in_range(call: Op, name: str, index: Tensor, size: int) -> None:
 def without_negatives(index: Tensor, size: int) -> Tensor:
     """Sends negative indices past the end, since compiled indexing would wrap them round."""
     return torch.where(index < 0, size, index)
+
+
+def as_write_index(index: Tensor) -> Tensor:
+    """XLA aborts on a write through an unevenly sharded int64 index. It only reads 32 bits."""
+    return index.int() if index.device.type == "xla" else index

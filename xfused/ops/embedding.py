@@ -8,7 +8,7 @@ from torch import Tensor
 from xfused.dispatch import Gradients, IndexTensor, Op
 from xfused.dispatch.watchers import has_host_values
 from xfused.dtypes import compute_dtype
-from xfused.ops.checks import require_in_range
+from xfused.ops.checks import as_write_index, require_in_range
 from xfused.ops.gather import gather_rows, summed_rows
 
 
@@ -112,5 +112,7 @@ class CEmbeddingGrad(Op, Shard, name="c_embedding_grad"):
             elsewhere.unsqueeze(-1), 0, self.grad.to(compute_dtype(self.grad.dtype))
         )
         sums = terms.new_zeros((max(self.rows, 1), width))
-        sums = sums.index_add(0, rows.reshape(-1), terms.reshape(rows.numel(), width))
+        sums = sums.index_add(
+            0, as_write_index(rows.reshape(-1)), terms.reshape(rows.numel(), width)
+        )
         return sums[: self.rows].to(self.grad.dtype, copy=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xfused.dispatch import Gradients, IndexTensor, Op
 from xfused.dtypes import ALL_DTYPES, compute_dtype
-from xfused.ops.checks import require_in_range, without_negatives
+from xfused.ops.checks import as_write_index, require_in_range, without_negatives
 
 
 def gather_rows(table: Tensor, index: Tensor) -> Tensor:
@@ -106,5 +106,7 @@ class GatherRowsGrad(Op, name="gather_rows_grad"):
         terms = self.grad.to(compute_dtype(self.grad.dtype)).reshape(
             (index.shape[0], *self.row_shape)
         )
-        sums = terms.new_zeros((self.rows, *self.row_shape)).index_add(0, index, terms)
+        sums = terms.new_zeros((self.rows, *self.row_shape)).index_add(
+            0, as_write_index(index), terms
+        )
         return sums.to(self.grad.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor
 from xfused.dispatch import FloatTensor, IndexTensor, Op
 from xfused.dispatch.watchers import needing_gradients
 from xfused.dtypes import FLOATS, compute_dtype, dtype_name
-from xfused.ops.checks import require_positive, require_same_dtype
+from xfused.ops.checks import as_write_index, require_positive, require_same_dtype
 from xfused.ops.packing import lengths_in_range, require_all, require_per_sequence
 
 FLOAT8 = torch.float8_e4m3fn
@@ -73,7 +73,8 @@ def put_rows(cache: Tensor, indices: Sequence[Tensor], rows: Tensor, kept: Tenso
     by_row = (-1, *[1] * (rows.ndim - 1))
     if cache.device.type == "xla":  # it drops a write that is out of range, but not its gradient
         rows = torch.where(kept.view(by_row), rows, 0) if rows.requires_grad else rows
-        cache.index_put_((torch.where(kept, places[0], cache.shape[0]), *places[1:]), rows)
+        places[0] = torch.where(kept, places[0], cache.shape[0])
+        cache.index_put_(tuple(map(as_write_index, places)), rows)
         return
     # A skipped row repeats a kept one. If none is kept, the cache's first row is written back.
     rows = torch.where(kept.view(by_row), rows, cache[(0,) * len(indices)])

@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 from xfused.dispatch import IndexTensor, Op
 from xfused.dispatch.watchers import has_host_values
 from xfused.dtypes import ALL_DTYPES, dtype_name
+from xfused.ops.checks import as_write_index
 from xfused.ops.gather import gather_rows
 
 INT32_MAX = 2**31 - 1
@@ -159,7 +160,11 @@ class GetPaddingOffset(Op, name="get_padding_offset"):
         target = torch.where(mask, starts[:-1, None] + within, tokens).clamp(max=tokens).flatten()
 
         def packed(values: Tensor) -> Tensor:
-            return values.new_zeros(tokens + 1).scatter(0, target, values)[:tokens].clone()
+            return (
+                values.new_zeros(tokens + 1)
+                .scatter(0, as_write_index(target), values)[:tokens]
+                .clone()
+            )
 
         flat = packed(torch.arange(batches * padded, device=device))
         token = torch.arange(tokens, device=device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xfused.dispatch import Gradients, IndexTensor, Op
 from xfused.dtypes import ALL_DTYPES, FLOATS
-from xfused.ops.checks import require_same_dtype
+from xfused.ops.checks import as_write_index, require_same_dtype
 from xfused.ops.packing import Packing, require_all, rows_or_zeros
 
 
@@ -154,7 +154,9 @@ class Packed:
         positions = self.padded_shape[0] * self.padded_shape[1]
         token = torch.arange(self.tokens, device=flat.device)
         source = token.new_full((positions + 1,), -1)
-        source = source.scatter(0, torch.where(real & right, flat, positions), token)
+        source = source.scatter(
+            0, as_write_index(torch.where(real & right, flat, positions)), token
+        )
         source = source[:positions].reshape(self.padded_shape)
         return rows_or_zeros(packed, source, source >= 0, in_range[:, None] & right.all())
 
@@ -313,7 +315,8 @@ class RebuildPaddingGrad(PaddingOp, name="rebuild_padding_grad"):
         starts, ends = self.cu_seqlens[:-1].long(), self.cu_seqlens[1:].long()
         last = torch.where(self.sequences_in_range() & (starts < ends), ends - 1, self.tokens)
         batch = torch.arange(self.padded_shape[0], device=last.device)
-        source = batch.new_full((self.tokens + 1,), -1).scatter(0, last, batch)[: self.tokens]
+        source = batch.new_full((self.tokens + 1,), -1)
+        source = source.scatter(0, as_write_index(last), batch)[: self.tokens]
         return rows_or_zeros(self.x, source, source >= 0, source.new_ones((), dtype=torch.bool))
 
 
