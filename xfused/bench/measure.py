@@ -178,7 +178,10 @@ def measure(
     measurement = Measurement(*cell, interface, kernel, cases.multi_step, total_bytes, times)
     if device != "xla":
         measured = (OURS, next(iter(workload.peers)))
-        measurement.peak_bytes = {name: peak_bytes(thunks[name], device) for name in measured}
+        measurement.peak_bytes = {
+            name: peak_bytes(functools.partial(thunks.__getitem__, name), device)
+            for name in measured
+        }
     if device == "cuda" and not backward:
         measurement.kernel_microseconds = {
             name: graph_replay_time(thunk) for name, thunk in thunks.items()
