@@ -36,7 +36,8 @@ def test_links_resolve(page):
 
 def test_every_public_name_is_in_the_api_page():
     text = (ROOT / "docs/api.md").read_text()
-    short = [name.replace("fused_elementwise", "") for name in xfused.__all__ if name != "backends"]
+    public = set(xfused.__all__) - {"backends", "integrations"}
+    short = [name.replace("fused_elementwise", "") for name in public]
     assert [name for name in short if name not in text] == []
 
 

@@ -8,8 +8,8 @@ import pytest
 from xfused.backends.native.library import library_path
 
 WIDE = r"\.global(?:\.\w+)*?\.(?:v4\.[bfu]32|v2\.[bfu]64)\b"
-# These move a few numbers per token or per column, not the data.
-BOOKKEEPING = {"count_kernel", "place_kernel", "grouping_kernel"}
+# These move a few numbers per token or per column, or gather elements that are not adjacent.
+NARROW_BY_DESIGN = {"count", "place", "grouping", "sum_runs", "sum_splits", "stage"}
 
 
 @pytest.fixture(scope="module")
@@ -45,4 +45,9 @@ def test_data_moves_in_16_byte_accesses_with_several_in_flight(kernels):
     narrow = {
         name for name, texts in kernels.items() if not any(is_wide(name, ptx) for ptx in texts)
     }
-    assert narrow == BOOKKEEPING
+    assert narrow == {f"{name}_kernel" for name in NARROW_BY_DESIGN}
+
+
+def test_no_wide_store_was_split(kernels):
+    split = r"st\.global\.v[24]\.[bu]16"
+    assert [name for name, texts in kernels.items() if re.search(split, "".join(texts))] == []

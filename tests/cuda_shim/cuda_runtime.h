@@ -60,6 +60,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 
 void __syncthreads();
 
+inline void __stwb(uint4* address, uint4 value) { *address = value; }
+
 template <class T>
 T __shfl_sync(unsigned mask, T value, int source_lane, int width = 32) {
   uint64_t bits = 0;

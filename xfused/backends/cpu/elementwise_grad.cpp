@@ -35,10 +35,13 @@ class TileSums {
                                                A* sums) {
     int64_t columns = tile.columns;
     if (args.sums_columns()) {
+      double wide[kElements];  // the last additions have the largest terms, and so the most error
+      for (int at = 0; at < kElements; ++at) wide[at] = sums[at];
       XFUSED_UNROLL
       for (int half = kElements / 2; half > 0; half /= 2) {
-        for (int at = 0; at < half; ++at) sums[at] += sums[at + half];
+        for (int at = 0; at < half; ++at) wide[at] += wide[at + half];
       }
+      sums[0] = static_cast<A>(wide[0]);
       columns = 1;
     }
     const int64_t offset = args.rows.offsets(tile.first_row).of[kSums];

@@ -58,13 +58,18 @@ XFUSED_DEVICE Pack<T, N> load_pack(const T* data) {
   return bit_cast<Pack<T, N>>(units);
 }
 
+// To global memory.
 template <class T, int N>
 XFUSED_DEVICE void store_pack(T* data, const Pack<T, N>& pack) {
   using Unit = Access<T, N>;
   constexpr int count = sizeof(T) * N / sizeof(Unit);
   const auto units = bit_cast<Pack<Unit, count>>(pack);
   XFUSED_UNROLL
-  for (int i = 0; i < count; ++i) reinterpret_cast<Unit*>(data)[i] = units[i];
+  for (int i = 0; i < count; ++i) {
+    // nvcc splits a plain assignment of 16-bit elements into four stores.
+    if constexpr (sizeof(Unit) == kAccessBytes) __stwb(reinterpret_cast<Unit*>(data) + i, units[i]);
+    else reinterpret_cast<Unit*>(data)[i] = units[i];
+  }
 }
 
 template <class T, int N>

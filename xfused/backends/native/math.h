@@ -166,7 +166,8 @@ XFUSED_INLINE V hyperbolic_tangent(V x) {
   const V size = magnitude(x), x2 = x * x;
   V series;
   if constexpr (kIsSingle<V>) {
-    series = polynomial(x2, -0.333332807, 0.133314416, -0.0537397042, 0.0206390545, -0.00570494961);
+    series = polynomial(x2, -0.333332954, 0.133323446, -0.0538798024, 0.0214866566, -0.00794610485,
+                        0.00230136332, -0.000358451605);
   } else {
     series = polynomial(x2, -0.3333333333333333, 0.13333333333333042, -0.05396825396789699,
                         0.021869488519008305, -0.008863235103240878, 0.0035921217511549622,
@@ -177,7 +178,8 @@ XFUSED_INLINE V hyperbolic_tangent(V x) {
   const V growth = Coarse ? quick_exp(size * Lane<V>(2 * kQuickExpUnit<V>)) : exp(size + size);
   const V large = 1 - 2 * reciprocal(growth + 1);
   const Bits<V> sign = bit_cast<Bits<V>>(x) ^ bit_cast<Bits<V>>(size);
-  return bit_cast<V>(bit_cast<Bits<V>>(size < Lane<V>(0.625) ? small : large) | sign);
+  return bit_cast<V>(bit_cast<Bits<V>>(size < Lane<V>(kIsSingle<V> ? 1 : 0.625) ? small : large) |
+                     sign);
 }
 
 }  // namespace xfused
