@@ -132,22 +132,17 @@ def test_dynamic_shapes(cases, dtype, sample, kernels, never_inlined):
 
 
 @first_sample()
-def test_one_graph_serves_other_lengths(cases, dtype, sample):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    compiled = torch.compile(cases.function, fullgraph=True, backend=backend)
+def test_one_graph_serves_other_lengths(cases, dtype, sample, monkeypatch):
+    # Importing torch_xla turns it off for the whole process.
+    monkeypatch.setattr("torch._dynamo.config.automatic_dynamic_shapes", True)
+    compiled = torch.compile(cases.function, fullgraph=True, backend="aot_eager")
     # The second length makes the compiler try dynamic shapes.
-    for tokens in (24, 40, 56):
+    for tokens, stance in ((24, "default"), (40, "default"), (56, "fail_on_recompile")):
         sized = next(iter(cases.workloads(Draw(dtype), tokens))).sample
-        actual, expected = (
-            forward_and_backward(cases, sized.to("cpu"), f) for f in (compiled, cases.function)
-        )
+        with torch.compiler.set_stance(stance):
+            actual = forward_and_backward(cases, sized.to("cpu"), compiled)
+        expected = forward_and_backward(cases, sized.to("cpu"), cases.function)
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-3)
-    assert len(graphs) <= 2
 
 
 class Calling(torch.nn.Module):

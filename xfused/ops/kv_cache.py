@@ -81,7 +81,8 @@ def put_rows(cache: Tensor, indices: Sequence[Tensor], rows: Tensor, kept: Tenso
     chosen = kept.int().argmax(0, keepdim=True)
     own = kept | (torch.arange(kept.shape[0], device=kept.device) == chosen)
     places = [torch.where(own, place, place[chosen]) for place in places]
-    cache.index_put_(tuple(places), torch.where(own.view(by_row), rows, rows[chosen].detach()))
+    repeated = rows.detach().index_select(0, chosen)  # torch 2.9 cannot index float8
+    cache.index_put_(tuple(places), torch.where(own.view(by_row), rows, repeated))
 
 
 class WriteCacheKv(Op, name="write_cache_kv"):

@@ -84,9 +84,18 @@ def batch_norm_bad_calls(draw: Draw) -> Iterator[BadCall]:
     yield bad("eps to be positive", eps=0)
 
 
+def _batch_norm_peer(x: Tensor, **channels: Tensor) -> Tensor:
+    if x.device.type != "xla":
+        return batch_norm_reference(x, **channels)
+    # torch-xla's own has no backward pass outside training.
+    each = {name: values[:, None, None] for name, values in channels.items()}
+    normalised = (x - each["running_mean"]) * (each["running_var"] + 1e-5).rsqrt()
+    return normalised * each["weight"] + each["bias"]
+
+
 def batch_norm_workloads(draw: Draw, tokens: int) -> Iterator[Workload]:
     sample = Sample("64 channels of 8 x 8", x=draw(tokens, 64, 8, 8), **_channels(draw, 64))
-    yield Workload(sample, {"F.batch_norm": batch_norm_reference})
+    yield Workload(sample, {"F.batch_norm": _batch_norm_peer})
 
 
 CASES = [
