@@ -132,9 +132,8 @@ def test_dynamic_shapes(cases, dtype, sample, kernels, never_inlined):
 
 
 @first_sample()
-def test_one_graph_serves_other_lengths(cases, dtype, sample, monkeypatch):
-    # Importing torch_xla turns it off for the whole process.
-    monkeypatch.setattr("torch._dynamo.config.automatic_dynamic_shapes", True)
+@torch._dynamo.config.patch(automatic_dynamic_shapes=True)  # importing torch_xla turns it off
+def test_one_graph_serves_other_lengths(cases, dtype, sample):
     compiled = torch.compile(cases.function, fullgraph=True, backend="aot_eager")
     # The second length makes the compiler try dynamic shapes.
     for tokens, stance in ((24, "default"), (40, "default"), (56, "fail_on_recompile")):

@@ -12,7 +12,7 @@ from xfused.dispatch import library, routes, watchers
 from xfused.dispatch.autograd import Runner
 from xfused.dispatch.parameters import coerce
 from xfused.dispatch.watchers import WATCHERS, signature
-from xfused.dispatch.writes import as_tuple, check_destinations, coincide
+from xfused.dispatch.writes import as_tuple, check_destinations, coincide, guarding_writes
 from xfused.policy import current as current_policy
 
 if TYPE_CHECKING:
@@ -105,6 +105,7 @@ class Dispatcher:
             if not torch._C._is_tracing():
                 routes.check(call, destinations)
         elif run := routes.route_into(call, destinations):
+            run = guarding_writes(call, destinations, run)
             if accepting := _accepting(everything, coerced, run):
                 _remember(self.routes_into, key, accepting)
             return run(coerced)
@@ -127,7 +128,8 @@ class Dispatcher:
         run = self.routes.get(key)
         if run is None:
             opaque = None if key else lambda args: self.kernel_overload(*args)
-            run = routes.route(self.op(*args), opaque)
+            call = self.op(*args)
+            run = guarding_writes(call, (), routes.route(call, opaque))
             _remember(self.routes, key, run)
         if key and (accepting := _accepting(given, args, run)):
             _remember(self.routes, self._key(given), accepting)

@@ -13,7 +13,7 @@ from xfused.dispatch import watchers
 from xfused.dispatch.autograd import Runner, with_gradients
 from xfused.dispatch.inlining import is_better_inlined
 from xfused.dispatch.parameters import check_tensors, one_of
-from xfused.dispatch.writes import as_tuple, check_destinations, check_writes
+from xfused.dispatch.writes import as_tuple, check_destinations, check_writes, written_positions
 from xfused.dtypes import dtype_name
 from xfused.registry import Kernel, Selection
 
@@ -73,9 +73,7 @@ def _plain_runner(call: "Op", kernel: Kernel, destinations: tuple[Tensor, ...] =
     if kernel.prepare is None:
         assert kernel.run is not None
         return _on_call(call, kernel.run)
-    names = [parameter.name for parameter in call.parameters]
-    written = [names.index(name) for name in call.mutates if getattr(call, name) is not None]
-    written += range(len(names), len(names) + len(destinations))
+    written = list(written_positions(call, destinations))
     return _bumping_versions(kernel.prepare(call, destinations), written)
 
 

@@ -7,11 +7,14 @@ import numpy
 import torch
 from torch import Tensor
 
+from xfused.dispatch.autograd import Runner
 from xfused.dispatch.watchers import has_address
 from xfused.dtypes import dtype_name
 
 if TYPE_CHECKING:
     from xfused.dispatch.op import Op
+
+DESTINATION = "the destination"
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
@@ -66,15 +69,45 @@ def coincide(a: Tensor, b: Tensor) -> bool:
     return same_start and all(size == 1 or left == right for size, left, right in dims)
 
 
+def require_writable(op: str, name: str, tensor: Tensor) -> None:
+    root = tensor if tensor._base is None else tensor._base
+    if root.requires_grad and root.is_leaf and torch.is_grad_enabled():
+        got = "a leaf that requires a gradient"
+    elif tensor.is_inference() and not torch.is_inference_mode_enabled():
+        got = "an inference tensor, outside inference mode"
+    else:
+        return
+    raise ValueError(f"{op}: expected {name} to be writable, got {got}")
+
+
+def written_positions(call: "Op", destinations: tuple[Tensor, ...]) -> dict[int, str]:
+    """Where the written tensors are, among the arguments followed by the destinations."""
+    names = [parameter.name for parameter in call.parameters]
+    written = {names.index(name): name for name in call.mutates if getattr(call, name) is not None}
+    return written | {len(names) + at: DESTINATION for at in range(len(destinations))}
+
+
+def guarding_writes(call: "Op", destinations: tuple[Tensor, ...], run: Runner) -> Runner:
+    """Repeats on every call the checks whose answers a signature does not settle."""
+    op, written = call.name, tuple(written_positions(call, destinations).items())
+
+    def guarded(args: tuple[Any, ...]) -> Any:
+        if not torch.is_inference_mode_enabled():
+            for position, name in written:
+                if args[position].requires_grad or args[position].is_inference():
+                    require_writable(op, name, args[position])
+        return run(args)
+
+    return guarded if written else run
+
+
 def check_writes(call: "Op", destinations: tuple[Tensor, ...]) -> None:
     """Refuses a write whose result would be undefined, or would break autograd."""
     inputs = call.tensors()
     written = [(name, inputs.pop(name), False) for name in call.mutates if name in inputs]
-    written += [("the destination", tensor, True) for tensor in destinations]
+    written += [(DESTINATION, tensor, True) for tensor in destinations]
     for position, (name, tensor, may_coincide) in enumerate(written):
-        root = tensor if tensor._base is None else tensor._base
-        if torch.is_grad_enabled() and root.requires_grad and root.is_leaf:
-            raise call.invalid(f"{name} to be writable", "a leaf that requires a gradient")
+        require_writable(call.name, name, tensor)
         if tensor.numel() == 0:
             continue
         if _overlaps_itself(tensor):

@@ -24,6 +24,12 @@ def _rounds_once(call: BatchNorm) -> bool:
     return not x.is_cpu or (dense and call.running_mean is not None and not backward)
 
 
+def _dense(tensor: Tensor | None, dtype: torch.dtype, copy: bool = False) -> Tensor | None:
+    if tensor is not None and (copy or tensor.dtype != dtype):
+        tensor = tensor.to(dtype, copy=True)
+    return None if tensor is None else tensor.contiguous()
+
+
 @torch_kernel(BatchNorm)
 def batch_norm(call: BatchNorm) -> Tensor:
     x = call.x
@@ -31,11 +37,10 @@ def batch_norm(call: BatchNorm) -> Tensor:
         return call.decompose()
     # Given half parameters PyTorch rounds the statistics, and its backward misreads strided ones.
     working = compute_dtype(x.dtype)
-    given = call.weight, call.bias, call.running_mean, call.running_var
-    weight, bias, mean, variance = (
-        None if each is None else (each if each.dtype == working else each.to(working)).contiguous()
-        for each in given
-    )
+    weight, bias = _dense(call.weight, working), _dense(call.bias, working)
+    # It updates running statistics unseen by autograd, so it gets copies of those.
+    mean = _dense(call.running_mean, working, call.training)
+    variance = _dense(call.running_var, working, call.training)
     if x.dtype != working and not _rounds_once(call):
         x = x.to(working)
     cudnn = x.is_cuda and torch.backends.cudnn.enabled
@@ -43,6 +48,6 @@ def batch_norm(call: BatchNorm) -> Tensor:
         x, weight, bias, mean, variance, call.training, call.momentum, call.eps, cudnn
     )
     for running, updated in (call.running_mean, mean), (call.running_var, variance):
-        if call.training and running is not None and updated is not None and running is not updated:
+        if call.training and running is not None and updated is not None:
             running.copy_(updated)
     return out if x is call.x else out.to(call.x.dtype)
