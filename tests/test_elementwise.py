@@ -260,3 +260,10 @@ def test_a_plain_sum_does_not_keep_its_operands():
     assert storage() is None
     result.sum().backward()
     assert (leaf.grad.unique().tolist(), bias.grad.tolist()) == ([2], [-3] * 4)
+
+
+def test_a_backward_op_asked_for_nothing_is_refused():
+    x = torch.ones(2)
+    attributes = (-1, "", None, None, 1.0, [], 1.0, 1.0, 1.0)
+    with pytest.raises(ValueError, match="no gradient to give"):
+        torch.ops.xfused.fused_elementwise_sub_grad(x, None, 2, *attributes, x, False, True)

@@ -85,7 +85,7 @@ def elementwise(pick, divides=False):
     if divides:
         call["y"] = torch.where(y.double().abs() < 0.5, 3, y).to(y.dtype)
     if pick.rarely():
-        call |= {"y": pick.one_of(2, 7), "axis": -1}
+        call |= {"y": pick.one_of(1, 2), "axis": -1}
     if pick.rarely():
         call["fused_unsqueeze2_axes"] = pick.one_of([0], [-1], (1, 0))
     if pick.dtype in INDICES:
@@ -121,7 +121,8 @@ def norm(pick):
 
 def layer_norm(pick):
     call = norm(pick)
-    return call | {"bias": pick.maybe(pick.weight(*call["normalized_shape"]))}
+    # An expanded row of any length has no variance.
+    return call | {"bias": pick.maybe(pick.weight(*call["normalized_shape"])), "eps": 0.5}
 
 
 def add_norm(pick):

@@ -230,6 +230,8 @@ class ElementwiseGrad(Elementwise):
 
     def check(self) -> None:
         super().check()
+        if not self.wanted():
+            raise self.invalid("of_x, or of_y and a tensor y", "no gradient to give")
         if list(self.grad.shape) != self.shape or self.grad.dtype != self.kernel_dtype:
             expected = f"grad to be {dtype_name(self.kernel_dtype)} {self.shape}"
             raise self.invalid(expected, f"{dtype_name(self.grad.dtype)} {list(self.grad.shape)}")

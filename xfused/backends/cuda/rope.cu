@@ -78,6 +78,8 @@ void rope(Arguments& in) {
     fit = fit && packs_fit(args.x[i], kPackSize<T>) && packs_fit(args.y[i], kPackSize<T>);
     items.first_group[i + 1] = items.first_group[i] + ceil_div(args.x[i].shape[2], kHeadsPerThread);
   }
+  // With no heads at all, one group still checks the positions.
+  if (items.first_group[RopeArgs::kInputs] == 0) items.first_group[RopeArgs::kInputs] = 1;
   with_pack_size<T>(fit, [&](auto size) {
     constexpr int n = decltype(size)::value;
     items.packs = args.angles.pairs / n;

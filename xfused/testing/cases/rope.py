@@ -166,6 +166,7 @@ def index_errors(draw: Draw) -> Iterator[Sample]:
         positions = torch.tensor([[0, bad]])
         tables = {"cos": draw(4, 16), "sin": draw(4, 16)}
         yield Sample(f"position {bad}", q=draw(1, 2, 2, 16), position_ids=positions, **tables)
+    yield Sample("no heads", q=draw(1, 2, 0, 16), position_ids=positions, **tables)
 
 
 def rotate_half_form(

@@ -21,11 +21,11 @@ def angle_arguments(
 
 @planner(FusedRope, FusedRopeGrad, kernel="rope")
 def plan_rope(recorder: Recorder, call: FusedRope, outputs: Sequence[Tensor]) -> None:
-    if not any(output.numel() for output in outputs):
-        return
     absent = [None] * (3 - len(outputs))
     xs, ys = ([call.as_bshd(x) for x in group] for group in (call.inputs().values(), outputs))
     batches, tokens, _, head_dim = xs[0].shape
+    if batches * tokens * head_dim == 0:  # with no heads there are still positions to check
+        return
     angle_tensors, angle_scalars = angle_arguments(call, batches, tokens, head_dim)
     tensors = [*xs, *absent, *ys, *absent, *angle_tensors]
     recorder.launch("rope", call.q.dtype, tensors, call.transposed, *angle_scalars)
