@@ -74,7 +74,8 @@ def outcome(function, arguments):
     except CLEAR_ERRORS as error:
         assert str(error).partition(": expected ")[0] in registry.ops, error
         assert all(map(same_bits, tensors_in(given), tensors_in(arguments)))
-        return str(error)
+        # Of several indices out of range, any may be the one that is reported.
+        return "IndexError" if isinstance(error, IndexError) else str(error)
 
 
 def check_spoilt(pick, target, function, arguments, any_type):
