@@ -4,8 +4,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+folder=${BUILD_FOLDER:-build/native}
 python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
-cmake -G Ninja -B build/native --log-level=WARNING \
+cmake -G Ninja -B "$folder" --log-level=WARNING \
   -DPython_EXECUTABLE="$python" -DXFUSED_EMULATOR=ON "$@"
-cmake --build build/native --parallel "$(getconf _NPROCESSORS_ONLN)"
-cmake --install build/native --prefix . >/dev/null
+cmake --build "$folder" --parallel "$(getconf _NPROCESSORS_ONLN)"
+cmake --install "$folder" --prefix . >/dev/null

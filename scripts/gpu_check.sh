@@ -28,8 +28,9 @@ step() {
 if compgen -G 'wheels/*.whl' >/dev/null; then
   "$python" -m pip install --quiet --no-index --no-deps --upgrade --target build/wheels wheels/*.whl
 fi
-scripts/build.sh -DXFUSED_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native -DXFUSED_EMULATOR=OFF \
-  -DXFUSED_INSTRUCTION_SETS=baseline >"$out/build.txt" 2>&1 || { tail -n 40 "$out/build.txt"; exit 1; }
+BUILD_FOLDER=build/gpu scripts/build.sh -DXFUSED_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native \
+  -DXFUSED_EMULATOR=OFF -DXFUSED_INSTRUCTION_SETS=baseline \
+  >"$out/build.txt" 2>&1 || { tail -n 40 "$out/build.txt"; exit 1; }
 
 # Checks share the GPU; benchmarks have it to themselves.
 pytest=("$python" -m pytest -q --device cuda)

@@ -132,12 +132,16 @@ print(xfused.fused_rope(q, inplace=True).tolist(), xfused.explain(xfused.fused_r
 def test_environment_and_entry_points(tmp_path):
     (tmp_path / "acme.py").write_text(
         "import xfused\n"
-        "xfused.registry.register_kernel('gather_rows', 'npu', 'float16')(lambda table, index: 0)\n"
+        "def register():\n"
+        "    xfused.coverage()\n"
+        "    xfused.registry.register_kernel('gather_rows', 'npu', 'float16')(lambda t, i: 0)\n"
     )
     metadata = tmp_path / "acme-1.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: acme\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("[xfused.backends]\nacme = acme\nbroken = absent\n")
+    (metadata / "entry_points.txt").write_text(
+        "[xfused.backends]\nacme = acme:register\nbroken = absent\n"
+    )
     script = "import xfused\nfor c in xfused.coverage(): print(c.op, c.device, c.dtype, c.kernel)"
     finished = run_python(
         "-c",
@@ -152,4 +156,4 @@ def test_environment_and_entry_points(tmp_path):
         "fused_rope cpu float16 native",
         "gather_rows cpu float64 decomposition",
     } <= set(finished.stdout.splitlines())
-    assert "the plug-in 'broken' did not load" in finished.stderr
+    assert "the plug-in 'broken' did not load" in finished.stderr and "acme" not in finished.stderr

@@ -171,10 +171,15 @@ def load_backend(device: str) -> Backend:
 
 
 @functools.cache
-def _load_plugins() -> None:
+def _unloaded_plugins() -> Iterator[Any]:
+    """One shared iterator, so that a plug-in which calls an op as it loads is not loaded again."""
     from importlib.metadata import entry_points
 
-    for entry in entry_points(group=ENTRY_POINT_GROUP):
+    return iter(entry_points(group=ENTRY_POINT_GROUP))
+
+
+def _load_plugins() -> None:
+    for entry in _unloaded_plugins():
         try:
             loaded = entry.load()
             if callable(loaded):
