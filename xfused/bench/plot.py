@@ -23,12 +23,16 @@ PANELS: tuple[tuple[str, Callable[[Measurement], float], float, str], ...] = (
 
 
 def plot(measurements: Sequence[Measurement], path: Path) -> None:
-    """A line per op, through the geometric mean of its cells at each size."""
+    """A line per op, through the geometric mean of its cells at each size.
+
+    Ops that only call PyTorch's kernel are left out, unless there are no others.
+    """
     groups: dict[str, dict[int, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
-    for each in measurements:
+    ours = [each for each in measurements if each.kernel != "torch"]
+    for each in ours or measurements:
         groups[each.op][each.tokens].append(each)
     sizes = sorted({each.tokens for each in measurements})
-    figure = Figure(figsize=(12, 4.8), layout="constrained")
+    figure = Figure(figsize=(12, 5.6), layout="constrained")
     for axes, (title, value, target, label) in zip(figure.subplots(1, 2), PANELS, strict=True):
         for position, (op, cells) in enumerate(groups.items()):
             tokens = sorted(cells)

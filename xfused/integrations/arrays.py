@@ -6,7 +6,6 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from xfused.dispatch import Op
 from xfused.dispatch.dispatcher import Adapter, Arguments
@@ -104,7 +103,7 @@ def _run(op: type[Op], args: Arguments, destinations: Arguments) -> Any:
         return result
     if isinstance(result, Tensor):
         return as_array(result)
-    return pytree.tree_map_only(Tensor, as_array, result)
+    return None if result is None else tuple(map(as_array, result))
 
 
 ADAPTER = Adapter(lambda value: isinstance(value, numpy.ndarray), _run)

@@ -10,6 +10,7 @@ from torch import Tensor
 from xfused.dispatch import IndexTensor, Op
 from xfused.dispatch.parameters import coerce
 from xfused.dispatch.watchers import has_host_values
+from xfused.dtypes import compute_dtype
 from xfused.ops.checks import require_positive
 from xfused.ops.rotary_scaling import OP, Scaling
 from xfused.ops.rotation import angles_at, default_frequencies, join_pairs
@@ -104,7 +105,7 @@ class RotaryTables(Op, name=OP):
         frequencies = self.frequencies
         if frequencies is None:
             frequencies = default_frequencies(self.base, self.rotary_dim, self.position_ids.device)
-        angles = angles_at(self.position_ids, frequencies)
+        angles = angles_at(self.position_ids, frequencies, compute_dtype(self.dtype))
         cos, sin = ((wave * self.gain).to(self.dtype) for wave in (angles.cos(), angles.sin()))
         return (
             join_pairs(cos, cos, self.interleaved).clone(),

@@ -1,5 +1,7 @@
 """The parts of a rotary embedding that its decompositions share."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,13 +13,14 @@ from xfused.ops.gather import gather_rows
 Pair = tuple[Tensor, Tensor]
 
 
-def split_pairs(x: Tensor, interleaved: bool) -> Pair:
+def split_pairs(x: Tensor, interleaved: bool, dtype: torch.dtype) -> Pair:
+    # Widening after the split lets XLA read the halves where they lie.
     pairs = x.shape[-1] // 2
     if interleaved:
         first, second = x.unflatten(-1, (pairs, 2)).unbind(-1)
     else:
-        first, second = x.unflatten(-1, (2, pairs)).unbind(-2)
-    return first, second
+        first, second = x[..., :pairs], x[..., pairs:]
+    return first.to(dtype), second.to(dtype)
 
 
 def join_pairs(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
@@ -32,15 +35,18 @@ def default_frequencies(base: float | Tensor, rotary_dim: int, device: torch.dev
     return (torch.ones_like(columns) * base) ** (columns / -rotary_dim)
 
 
-def angles_at(positions: Tensor, frequencies: Tensor) -> Tensor:
-    """In float64: float32 would be 0.06 radians out by position 2^20."""
-    return positions.to(torch.float64).unsqueeze(-1) * frequencies
+def angles_at(positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> Tensor:
+    """Formed in float64, and reduced there: float32 would be 0.06 radians out by position 2^20."""
+    angles = positions.to(torch.float64).unsqueeze(-1) * frequencies
+    if dtype == torch.float64:
+        return angles
+    return (angles - (angles / math.tau + 0.5).floor() * math.tau).to(dtype)
 
 
 def rotate(x: Tensor, cos: Pair, sin: Pair, interleaved: bool) -> Tensor:
     """Rotates as many leading columns of x as there are factors for, and copies the rest."""
     width = 2 * cos[0].shape[-1]
-    first, second = split_pairs(x[..., :width].to(compute_dtype(x.dtype)), interleaved)
+    first, second = split_pairs(x[..., :width], interleaved, compute_dtype(x.dtype))
     rotated = join_pairs(
         first * cos[0] - second * sin[0], second * cos[1] + first * sin[1], interleaved
     )
@@ -141,7 +147,7 @@ class Angles:
         if (tables := self.tables()) is None:
             if positions is None:
                 positions = torch.arange(tokens, device=x.device).unsqueeze(0)
-            angles = angles_at(positions, default_frequencies(self.base, width, x.device))
+            angles = angles_at(positions, default_frequencies(self.base, width, x.device), dtype)
             cos, sin = angles.cos(), angles.sin()
         elif positions is None:
             cos, sin = (table[:, :tokens] for table in tables)
@@ -150,7 +156,7 @@ class Angles:
             # Widened first, a table sums the gradients of a repeated position before it rounds.
             wide = (table.to(dtype) if table.requires_grad else table for table in tables)
             cos, sin = (gather_rows(table.squeeze(0), positions) for table in wide)
-        cos, sin = cos.to(dtype), sin.to(dtype)
         if cos.shape[-1] != width:
+            cos, sin = cos.to(dtype), sin.to(dtype)
             return (cos, cos), (sin, sin)
-        return split_pairs(cos, self.interleaved), split_pairs(sin, self.interleaved)
+        return split_pairs(cos, self.interleaved, dtype), split_pairs(sin, self.interleaved, dtype)
