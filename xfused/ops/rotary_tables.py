@@ -1,6 +1,7 @@
 """The cos and sin tables of a rotary embedding."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch import Tensor
 from xfused.dispatch import IndexTensor, Op
 from xfused.dispatch.parameters import coerce
 from xfused.dispatch.watchers import has_host_values
-from xfused.dtypes import compute_dtype
 from xfused.ops.checks import require_positive
 from xfused.ops.rotary_scaling import OP, Scaling
 from xfused.ops.rotation import angles_at, default_frequencies, join_pairs
@@ -105,7 +105,9 @@ class RotaryTables(Op, name=OP):
         frequencies = self.frequencies
         if frequencies is None:
             frequencies = default_frequencies(self.base, self.rotary_dim, self.position_ids.device)
-        angles = angles_at(self.position_ids, frequencies, compute_dtype(self.dtype))
+        angles = angles_at(self.position_ids, frequencies)
+        if self.dtype != torch.float64:  # within half a turn, float32's quicker sine is enough
+            angles = (angles - (angles / math.tau + 0.5).floor() * math.tau).float()
         cos, sin = ((wave * self.gain).to(self.dtype) for wave in (angles.cos(), angles.sin()))
         return (
             join_pairs(cos, cos, self.interleaved).clone(),

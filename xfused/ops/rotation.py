@@ -1,7 +1,5 @@
 """The parts of a rotary embedding that its decompositions share."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -35,12 +33,9 @@ def default_frequencies(base: float | Tensor, rotary_dim: int, device: torch.dev
     return (torch.ones_like(columns) * base) ** (columns / -rotary_dim)
 
 
-def angles_at(positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> Tensor:
-    """Formed in float64, and reduced there: float32 would be 0.06 radians out by position 2^20."""
-    angles = positions.to(torch.float64).unsqueeze(-1) * frequencies
-    if dtype == torch.float64:
-        return angles
-    return (angles - (angles / math.tau + 0.5).floor() * math.tau).to(dtype)
+def angles_at(positions: Tensor, frequencies: Tensor) -> Tensor:
+    """In float64: float32 would be 0.06 radians out by position 2^20."""
+    return positions.to(torch.float64).unsqueeze(-1) * frequencies
 
 
 def rotate(x: Tensor, cos: Pair, sin: Pair, interleaved: bool) -> Tensor:
@@ -147,7 +142,7 @@ class Angles:
         if (tables := self.tables()) is None:
             if positions is None:
                 positions = torch.arange(tokens, device=x.device).unsqueeze(0)
-            angles = angles_at(positions, default_frequencies(self.base, width, x.device), dtype)
+            angles = angles_at(positions, default_frequencies(self.base, width, x.device))
             cos, sin = angles.cos(), angles.sin()
         elif positions is None:
             cos, sin = (table[:, :tokens] for table in tables)

@@ -81,7 +81,8 @@ def _tiling(is_cuda: bool, grad: Tensor, sums: Tensor | None) -> Tiling:
     outer = zip(sums.shape[:-1], sums.stride()[:-1], strict=True)
     group = math.prod(size for size, stride in outer if stride == 0)
     if sums.stride(-1) == 0:
-        elements = 256 * pack if is_cuda else 8192
+        # Rounding to a half type hides the error of a longer chain.
+        elements = 256 * pack if is_cuda else 8192 if grad.itemsize == 2 else 2048
         rows, columns = max(elements // max(width, pack if is_cuda else 64), 1), elements
     elif is_cuda:  # as many rows as still leave a thread for every slot of a large GPU
         rows, columns = min(max(grad.numel() // pack >> 17, 16), 64), pack
