@@ -1,11 +1,10 @@
 // The elementwise ops and the gated activations. The operator and the activation are the same for
 // every thread, so choosing them at run time costs a few uniform branches per pack.
+#include "cuda/reduce.cuh"
 #include "cuda/strip.cuh"
 
 namespace xfused::pointwise {
 namespace {
-
-constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
 template <bool Backward, class T>
 struct Activator {
@@ -22,15 +21,7 @@ struct Activator {
   }
 };
 
-// Every thread of the warp must call it. A team is a power of two of adjacent threads.
-template <class A>
-XFUSED_DEVICE A team_sum(A value, int team) {
-  for (int distance = team / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(kWholeWarp, value, distance);
-  }
-  return value;
-}
-
+// A team is a power of two of adjacent threads.
 int team_for(int64_t tasks) {
   int team = 1;
   while (team < kWarpSize && team < tasks) team *= 2;
@@ -113,7 +104,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     if (!rows.has(kSums)) return;
     if (args.sums_columns()) {
       XFUSED_EACH(i, n - 1) sums[0] += sums[i + 1];
-      sums[0] = team_sum(sums[0], team);
+      sums[0] = warp_reduce(sums[0], team, Sum{});
     }
     if (item < tiles && member == 0) {
       const int64_t offset =
@@ -144,7 +135,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     for (int64_t split = member; split < splits; split += team) {
       sum += *args.partials.at<A>(split, item);
     }
-    sum = team_sum(sum, team);
+    sum = warp_reduce(sum, team, Sum{});
     if (member == 0 && item < args.out.shape[0]) *args.out.at<T>(item) = from_working<T>(sum);
   });
 }
