@@ -27,6 +27,8 @@ if(XFUSED_BINDING)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_binding NOMINSIZE xfused/binding/module.cpp)
   target_include_directories(_binding PRIVATE xfused)
+  # Without it nanobind checks the GIL at every change of a reference count.
+  target_compile_definitions(nanobind-static PUBLIC NDEBUG)
   install(TARGETS _binding LIBRARY DESTINATION xfused)
 endif()
 

@@ -4,8 +4,16 @@ from typing import Any
 def supported_instruction_sets() -> list[str]: ...
 def advise_huge_pages(address: int, size: int, /) -> None: ...
 def signature(
-    arguments: tuple[Any, ...], aliasing: bool, scope: str, watchers: tuple[Any, ...], /
+    arguments: tuple[Any, ...], written: int, scope: str, watchers: tuple[Any, ...], /
 ) -> bytes | None: ...
+def run_cached(
+    routes: dict[Any, Any],
+    arguments: tuple[Any, ...],
+    written: int,
+    scope: str,
+    watchers: tuple[Any, ...],
+    /,
+) -> Any: ...
 
 class Plan:
     def __init__(
@@ -14,6 +22,7 @@ class Plan:
         arguments: int,
         allocators: tuple[Callable[[], Any], ...],
         results: Sequence[int],
+        written: Sequence[int],
         single: bool,
         device: int,
         stream: Callable[[], int] | None,
@@ -22,4 +31,4 @@ class Plan:
     def add_launch(
         self, function: int, operands: Sequence[Any], scalars: tuple[float, ...], /
     ) -> None: ...
-    def run(self, arguments: tuple[Any, ...], /) -> Any: ...
+    def __call__(self, arguments: tuple[Any, ...], /) -> Any: ...

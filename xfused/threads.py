@@ -4,10 +4,12 @@ import os
 
 import torch
 
-# Taken at import, which may be long before the CPU backend loads.
-_FIRST_PROCESS = os.getpid()
+_forks: list[None] = []
+
+# Registered at import, which may be long before the CPU backend loads.
+os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
 def usable() -> int:
     """PyTorch's count, but one after a fork: OpenMP's threads are gone, and it would hang."""
-    return torch.get_num_threads() if os.getpid() == _FIRST_PROCESS else 1
+    return 1 if _forks else torch.get_num_threads()

@@ -65,6 +65,7 @@ class RemoteLibrary(Library):
                 tensor.untyped_storage().fill_(POISON)
             slots = [*args, *allocated]
             self._run(recording, slots)
+            torch.autograd.graph.increment_version([slots[slot] for slot in recording.written])
             results = tuple(slots[slot] for slot in recording.results)
             return results[0] if recording.single else results or None
 

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from xfused import registry, threads  # noqa: F401 - threads notes the process before any fork
+from xfused import registry, threads  # noqa: F401 - threads must see every fork
 
 
 def _lazy(device: str, function: str) -> Callable[..., Any]:

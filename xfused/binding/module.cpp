@@ -12,6 +12,7 @@ namespace xfused {
 namespace {
 
 const Torch* torch = nullptr;
+nb::handle plan_type;
 
 // Best first.
 std::vector<std::string> supported_instruction_sets() {
@@ -39,16 +40,21 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size
 #endif
 }
 
-// None if any of `watchers` returns true, or if an argument is not plain.
-nb::object signature(nb::tuple arguments, bool aliasing, nb::handle scope, nb::tuple watchers) {
-  for (nb::handle watcher : watchers) {
-    if (PyObject_IsTrue(watcher().ptr())) return nb::none();
-  }
-  Signature result(*torch, aliasing);
-  for (nb::handle argument : arguments) {
-    if (!result.add(argument)) return nb::none();
-  }
-  return result.add(scope) ? nb::object(result.bytes()) : nb::none();
+nb::object signature(nb::tuple arguments, int64_t written, nb::handle scope, nb::tuple watchers) {
+  Signature result(*torch, written);
+  return result.read(arguments, scope, watchers) ? nb::object(result.bytes()) : nb::none();
+}
+
+// Runs the route that is cached under the call's signature; NotImplemented if there is none.
+nb::object run_cached(nb::dict routes, nb::tuple arguments, int64_t written, nb::handle scope,
+                      nb::tuple watchers) {
+  Signature key(*torch, written);
+  if (!key.read(arguments, scope, watchers)) return nb::not_implemented();
+  // Owned, since another thread may clear the cache while the route runs.
+  const nb::object route = nb::borrow(PyDict_GetItem(routes.ptr(), key.bytes().ptr()));
+  if (!route) return nb::not_implemented();
+  if (!route.type().is(plan_type)) return route(arguments);
+  return nb::inst_ptr<Plan>(route)->run(arguments, key.addresses());
 }
 
 }  // namespace
@@ -57,24 +63,26 @@ nb::object signature(nb::tuple arguments, bool aliasing, nb::handle scope, nb::t
 NB_MODULE(_binding, module) {
   using namespace xfused;
   nb::set_leak_warnings(false);  // cached plans live until the process ends
-  const nb::module_ imported = nb::module_::import_("torch");
-  torch = new Torch(imported.attr("Tensor"), imported.attr("nn").attr("Parameter"),
-                    imported.attr("dtype"), imported.attr("is_grad_enabled"));
+  torch = new Torch(nb::module_::import_("torch"));
 
   module.def("supported_instruction_sets", supported_instruction_sets);
   module.def("advise_huge_pages", advise_huge_pages);
   module.def("signature", signature);
+  module.def("run_cached", run_cached);
   nb::class_<Plan>(module, "Plan")
       .def(
           "__init__",
           [](Plan* plan, std::string op, size_t arguments, nb::tuple allocators,
-             std::vector<size_t> results, bool single, int device, nb::object stream,
-             nb::object threads) {
-            new (plan) Plan(torch->reader, op, arguments, allocators, results, single, device,
+             std::vector<size_t> results, std::vector<size_t> written, bool single, int device,
+             nb::object stream, nb::object threads) {
+            new (plan) Plan(*torch, op, arguments, allocators, results, written, single, device,
                             stream, threads);
           },
           nb::arg("op"), nb::arg("arguments"), nb::arg("allocators"), nb::arg("results"),
-          nb::arg("single"), nb::arg("device"), nb::arg("stream").none(), nb::arg("threads").none())
+          nb::arg("written"), nb::arg("single"), nb::arg("device"), nb::arg("stream").none(),
+          nb::arg("threads").none())
       .def("add_launch", &Plan::add_launch)
-      .def("run", &Plan::run);
+      .def("__call__",
+           [](const Plan& plan, nb::tuple arguments) { return plan.run(arguments, nullptr); });
+  plan_type = nb::type<Plan>();
 }

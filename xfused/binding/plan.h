@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "backends/native/abi.h"
-#include "binding/tensor_reader.h"
+#include "binding/signature.h"
 
 namespace xfused {
 
@@ -18,18 +18,21 @@ class Plan {
   // An operand is (slot or -1, byte offset, dtype code, shape, strides).
   using Operand = std::tuple<int, int64_t, int, std::vector<int64_t>, std::vector<int64_t>>;
 
-  Plan(const TensorReader& reader, std::string op, size_t arguments, nb::tuple allocators,
-       std::vector<size_t> results, bool single, int device, nb::object stream, nb::object threads)
-      : reader_(reader),
+  Plan(const Torch& torch, std::string op, size_t arguments, nb::tuple allocators,
+       std::vector<size_t> results, std::vector<size_t> written, bool single, int device,
+       nb::object stream, nb::object threads)
+      : torch_(torch),
         op_(std::move(op)),
         arguments_(arguments),
         allocators_(std::move(allocators)),
         results_(std::move(results)),
+        written_(std::move(written)),
         single_(single),
         device_(device),
         stream_(std::move(stream)),
         threads_(std::move(threads)) {
-    if (arguments_ + allocators_.size() > kMaxSlots) throw nb::value_error("too many tensors");
+    if (arguments_ > kMaxArguments || allocators_.size() > kMaxAllocations)
+      throw nb::value_error("too many tensors");
   }
 
   void add_launch(uintptr_t function, const std::vector<Operand>& operands, nb::tuple scalars) {
@@ -51,15 +54,18 @@ class Plan {
     steps_.push_back(std::move(step));
   }
 
-  nb::object run(nb::tuple arguments) const {
+  // `known` holds the arguments' addresses, or is null.
+  nb::object run(const nb::tuple& arguments, char* const* known) const {
     if (arguments.size() != arguments_) throw nb::value_error("wrong number of arguments");
     nb::handle slots[kMaxSlots];
-    nb::object allocated[kMaxSlots];
-    for (size_t i = 0; i < arguments_; ++i) slots[i] = arguments[i];
+    nb::object allocated[kMaxAllocations];
+    for (size_t i = 0; i < arguments_; ++i) slots[i] = PyTuple_GET_ITEM(arguments.ptr(), i);
     for (size_t i = 0; i < allocators_.size(); ++i)
       slots[arguments_ + i] = allocated[i] = allocators_[i]();
     char* addresses[kMaxSlots];
-    for (int slot : used_) addresses[slot] = reader_.data(slots[slot]);
+    for (size_t slot : used_) {
+      addresses[slot] = known && slot < arguments_ ? known[slot] : torch_.reader.data(slots[slot]);
+    }
 
     Launch launch{};
     launch.device = device_;
@@ -73,18 +79,13 @@ class Plan {
     }
     if (outcome.status != Status::kOk) raise(outcome);
 
+    if (!written_.empty()) torch_.increment_version(picked(slots, written_));
     if (single_) return nb::borrow(slots[results_[0]]);
-    if (results_.empty()) return nb::none();
-    nb::object results = nb::steal(PyTuple_New(results_.size()));
-    if (!results) throw nb::python_error();
-    for (size_t i = 0; i < results_.size(); ++i) {
-      PyTuple_SetItem(results.ptr(), i, slots[results_[i]].inc_ref().ptr());
-    }
-    return results;
+    return results_.empty() ? nb::none() : picked(slots, results_);
   }
 
  private:
-  static constexpr size_t kMaxSlots = 40;
+  static constexpr size_t kMaxAllocations = 24, kMaxSlots = kMaxArguments + kMaxAllocations;
 
   struct Source {
     int slot;
@@ -96,6 +97,15 @@ class Plan {
     std::vector<Source> sources;
     std::vector<Scalar> scalars;
   };
+
+  static nb::object picked(const nb::handle* slots, const std::vector<size_t>& chosen) {
+    nb::object tuple = nb::steal(PyTuple_New(chosen.size()));
+    if (!tuple) throw nb::python_error();
+    for (size_t i = 0; i < chosen.size(); ++i) {
+      PyTuple_SET_ITEM(tuple.ptr(), i, slots[chosen[i]].inc_ref().ptr());
+    }
+    return tuple;
+  }
 
   void run_steps(Launch launch, char* const* addresses, Outcome& outcome) const {
     outcome.status = Status::kOk;
@@ -122,11 +132,11 @@ class Plan {
     throw nb::python_error();
   }
 
-  const TensorReader& reader_;
+  const Torch& torch_;
   std::string op_;
   size_t arguments_;
   nb::tuple allocators_;
-  std::vector<size_t> results_;
+  std::vector<size_t> results_, written_;
   bool single_;
   int device_;
   nb::object stream_;   // returns the current stream, or is None

@@ -10,24 +10,58 @@ namespace xfused {
 
 // What the signature needs of torch. The handles are never freed.
 struct Torch {
-  Torch(nb::handle tensor, nb::handle parameter, nb::handle dtype, nb::handle grad_enabled)
-      : reader(tensor),
-        tensor_type(tensor.inc_ref()),
-        parameter_type(parameter.inc_ref()),
-        dtype_type(dtype.inc_ref()),
-        is_grad_enabled(grad_enabled.inc_ref()),
-        is_neg(nb::getattr(tensor, "is_neg").release()),
-        requires_grad(PyUnicode_InternFromString("requires_grad")) {}
+  explicit Torch(nb::handle torch)
+      : tensor_type(kept(torch, "Tensor")),
+        parameter_type(kept(torch.attr("nn"), "Parameter")),
+        dtype_type(kept(torch, "dtype")),
+        is_grad_enabled(kept(torch, "is_grad_enabled")),
+        is_inference_mode(kept(torch, "is_inference_mode_enabled")),
+        increment_version(kept(torch.attr("_C"), "_increment_version")),
+        is_neg(kept(tensor_type, "is_neg")),
+        is_inference(kept(tensor_type, "is_inference")),
+        requires_grad(PyUnicode_InternFromString("requires_grad")),
+        reader(tensor_type) {}
 
+  nb::handle tensor_type, parameter_type, dtype_type, is_grad_enabled, is_inference_mode,
+      increment_version, is_neg, is_inference, requires_grad;
   TensorReader reader;
-  nb::handle tensor_type, parameter_type, dtype_type, is_grad_enabled, is_neg, requires_grad;
+
+ private:
+  static nb::handle kept(nb::handle owner, const char* name) {
+    return nb::getattr(owner, name).release();
+  }
 };
+
+constexpr size_t kMaxArguments = 32;
 
 class Signature {
  public:
-  // With `aliasing`, the signature also holds the distance between any two tensors whose address
-  // ranges meet, which settles whether they overlap.
-  Signature(const Torch& torch, bool aliasing) : torch_(torch), aliasing_(aliasing) {}
+  // `written` has a bit for each argument that the call may write to. If there is any, the
+  // signature also holds the distance between any two tensors whose address ranges meet, which
+  // settles whether they overlap.
+  Signature(const Torch& torch, int64_t written) : torch_(torch), written_(written) {}
+
+  // False if any of `watchers` returns true, or if an argument is not plain.
+  bool read(nb::handle arguments, nb::handle scope, nb::handle watchers) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(watchers.ptr()); ++i) {
+      if (PyObject_IsTrue(nb::handle(PyTuple_GET_ITEM(watchers.ptr(), i))().ptr())) return false;
+    }
+    const size_t count = PyTuple_GET_SIZE(arguments.ptr());
+    if (count > kMaxArguments) return false;
+    for (position_ = 0; position_ < count; ++position_) {
+      if (!add(PyTuple_GET_ITEM(arguments.ptr(), position_))) return false;
+    }
+    return add(scope);
+  }
+
+  nb::bytes bytes() const { return nb::bytes(reinterpret_cast<const char*>(words_), size_ * 8); }
+
+  // Of the arguments that are tensors, by position.
+  char* const* addresses() const { return addresses_; }
+
+ private:
+  enum Tag : int64_t { kSingleton, kFloat, kInteger, kText, kSequence, kTensor, kAlias };
+  static constexpr size_t kCapacity = 1024;
 
   // False if the value is anything that a plan cannot stand in for.
   bool add(nb::handle value) {
@@ -61,12 +95,6 @@ class Signature {
     return false;
   }
 
-  nb::bytes bytes() const { return nb::bytes(reinterpret_cast<const char*>(words_), size_ * 8); }
-
- private:
-  enum Tag : int64_t { kSingleton, kFloat, kInteger, kText, kSequence, kTensor, kAlias };
-  static constexpr size_t kCapacity = 1024, kMaxTensors = 32;
-
   bool put(int64_t first, int64_t second) {
     if (size_ + 2 > kCapacity) return false;
     words_[size_++] = first;
@@ -87,17 +115,19 @@ class Signature {
   bool add_tensor(nb::handle tensor) {
     TensorInfo info;
     if (!torch_.reader.read(tensor, info) || torch_.is_neg(tensor).is(Py_True)) return false;
-    if (aliasing_ && !info.empty() && !add_aliases(info)) return false;
+    addresses_[position_] = info.data;
+    if (written_ && !info.empty() && !add_aliases(info)) return false;
     for (int dim = 0; dim < info.rank; ++dim) {
       if (!put(info.shape[dim], info.stride[dim])) return false;
     }
     const bool needs_grad = nb::getattr(tensor, torch_.requires_grad).is(Py_True) &&
                             torch_.is_grad_enabled().is(Py_True);
-    return put(info.dtype, info.device) && put(kTensor, info.rank * 2 + needs_grad);
+    const bool frozen = (written_ >> position_ & 1) && torch_.is_inference(tensor).is(Py_True) &&
+                        !torch_.is_inference_mode().is(Py_True);
+    return put(info.dtype, info.device) && put(kTensor, info.rank * 4 + frozen * 2 + needs_grad);
   }
 
   bool add_aliases(const TensorInfo& info) {
-    if (tensors_ == kMaxTensors) return false;
     const Range range = ranges_[tensors_] = {info.data, info.end()};
     for (size_t other = 0; other < tensors_; ++other) {
       const bool meet = range.begin < ranges_[other].end && ranges_[other].begin < range.end;
@@ -112,10 +142,11 @@ class Signature {
   };
 
   const Torch& torch_;
-  const bool aliasing_;
-  size_t size_ = 0, tensors_ = 0;
+  const int64_t written_;
+  size_t size_ = 0, tensors_ = 0, position_ = 0;
   int64_t words_[kCapacity];
-  Range ranges_[kMaxTensors];
+  Range ranges_[kMaxArguments];
+  char* addresses_[kMaxArguments];
 };
 
 }  // namespace xfused

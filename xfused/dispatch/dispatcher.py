@@ -9,9 +9,9 @@ from torch.compiler import is_dynamo_compiling
 
 from xfused import registry
 from xfused.dispatch import library, routes, watchers
-from xfused.dispatch.autograd import Runner
+from xfused.dispatch.autograd import Runner, picker
 from xfused.dispatch.parameters import coerce
-from xfused.dispatch.watchers import WATCHERS, signature
+from xfused.dispatch.watchers import WATCHERS, run_cached, signature
 from xfused.dispatch.writes import as_tuple, check_destinations, coincide, guarding_writes
 from xfused.policy import current as current_policy
 
@@ -55,15 +55,21 @@ def _accepting(given: Arguments, coerced: Arguments, run: Runner) -> Runner | No
         for position, (old, new) in enumerate(pairs)
         if old is not new and (type(old) is not type(new) or old != new)
     }
-    if not changed or hasattr(run, "__self__"):  # a native plan has its attributes built in
+    if not changed or hasattr(run, "add_launch"):  # a native plan has its attributes built in
         return run
-    return lambda args: run(tuple([changed.get(at, arg) for at, arg in enumerate(args)]))
+    substitutes = tuple(changed.get(at) for at in range(len(given)))
+    pick = picker([at + len(given) * (at in changed) for at in range(len(given))])
+    return lambda args: run(pick(args + substitutes))
 
 
 class Dispatcher:
     def __init__(self, op: type["Op"]) -> None:
         self.op = op
-        self.aliasing = bool(op.mutates)
+        # A bit for each argument that may be written to. Destinations follow the parameters.
+        self.written = sum(
+            1 << at for at, each in enumerate(op.parameters) if each.name in op.mutates
+        )
+        self.written_into = self.written | -1 << len(op.parameters)
         self.routes: dict[Any, Runner] = {}
         self.routes_into: dict[Any, Runner] = {}
         self.routes_below_autograd: dict[Any, Runner] = {}
@@ -76,9 +82,9 @@ class Dispatcher:
     def call(self, *args: Any) -> Any:
         if is_dynamo_compiling():
             return self.whole_overload(*self._coerce(args))
-        run = self.routes.get(signature(args, self.aliasing, current_policy().key, WATCHERS))
-        if run is not None:
-            return run(args)
+        result = run_cached(self.routes, args, self.written, current_policy().key, WATCHERS)
+        if result is not NotImplemented:
+            return result
         if adapter := _adapter_for(args):
             return adapter.run(self.op, args, ())
         if watchers.is_being_recorded(args):
@@ -90,10 +96,10 @@ class Dispatcher:
         if is_dynamo_compiling():
             return self._copy_into(destinations, self._coerce(args))
         everything = args + destinations
-        key = signature(everything, True, current_policy().key, WATCHERS)
-        run = self.routes_into.get(key)
-        if run is not None:
-            return run(everything)
+        scope = current_policy().key
+        result = run_cached(self.routes_into, everything, self.written_into, scope, WATCHERS)
+        if result is not NotImplemented:
+            return result
         if adapter := _adapter_for(everything):
             return adapter.run(self.op, args, destinations)
         call = self.op(*self._coerce(args))
@@ -107,6 +113,7 @@ class Dispatcher:
         elif run := routes.route_into(call, destinations):
             run = guarding_writes(call, destinations, run)
             if accepting := _accepting(everything, coerced, run):
+                key = signature(everything, self.written_into, scope, WATCHERS)
                 _remember(self.routes_into, key, accepting)
             return run(coerced)
         return self._copy_into(destinations, call.arguments())
@@ -115,7 +122,7 @@ class Dispatcher:
         return coerce(self.op.name, self.op.parameters, args)
 
     def _key(self, args: Arguments, watched_by: Arguments = WATCHERS) -> bytes | None:
-        return signature(args, self.aliasing, current_policy().key, watched_by)
+        return signature(args, self.written, current_policy().key, watched_by)
 
     def _whole(self, *args: Any) -> Any:
         """What a compiled or exported graph calls, which may hand it an adapter's tensors."""
@@ -164,9 +171,10 @@ class Dispatcher:
         return run(given)
 
     def _kernel_autograd(self, *args: Any) -> Any:
-        run = self.routes_below_autograd.get(self._key(args))
-        if run is not None:
-            return run(args)
+        cache, scope = self.routes_below_autograd, current_policy().key
+        result = run_cached(cache, args, self.written, scope, WATCHERS)
+        if result is not NotImplemented:
+            return result
         tensors = self.op(*args).tensors()
         if watchers.needing_gradients(tensors) or watchers.needs_primitives(tensors.values()):
             return self._route(*args)

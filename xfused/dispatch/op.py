@@ -94,7 +94,7 @@ class Op:
         return f"no kernel gives the gradient of {', '.join(uncovered)}" if uncovered else ""
 
     def save(self, result: Any) -> tuple[Any, ...]:
-        """What `backward` takes after its first two arguments."""
+        """What `backward` takes after its first two arguments. It may not read tensors' values."""
         return self.arguments()
 
     def constant_outputs(self, result: Any, needed: frozenset[str]) -> list[Tensor]:

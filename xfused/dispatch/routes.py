@@ -13,7 +13,7 @@ from xfused.dispatch import watchers
 from xfused.dispatch.autograd import Runner, with_gradients
 from xfused.dispatch.inlining import is_better_inlined
 from xfused.dispatch.parameters import check_tensors, one_of
-from xfused.dispatch.writes import as_tuple, check_destinations, check_writes, written_positions
+from xfused.dispatch.writes import as_tuple, check_destinations, check_writes
 from xfused.dtypes import dtype_name
 from xfused.registry import Kernel, Selection
 
@@ -60,21 +60,11 @@ def _on_call(call: "Op", function: Callable[[Any], Any]) -> Runner:
     return lambda args: function(op(*args))
 
 
-def _bumping_versions(run: Runner, positions: list[int]) -> Runner:
-    def bumping(args: tuple[Any, ...]) -> Any:
-        result = run(args)
-        torch._C._increment_version([args[position] for position in positions])
-        return result
-
-    return bumping if positions else run
-
-
 def _plain_runner(call: "Op", kernel: Kernel, destinations: tuple[Tensor, ...] = ()) -> Runner:
     if kernel.prepare is None:
         assert kernel.run is not None
         return _on_call(call, kernel.run)
-    written = list(written_positions(call, destinations))
-    return _bumping_versions(kernel.prepare(call, destinations), written)
+    return kernel.prepare(call, destinations)
 
 
 def _through_float16(call: "Op", kernel: Kernel) -> Runner:

@@ -9,13 +9,17 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-signature: Callable[[tuple[Any, ...], bool, str, tuple[Any, ...]], bytes | None]
+signature: Callable[[tuple[Any, ...], int, str, tuple[Any, ...]], bytes | None]
+run_cached: Callable[..., Any]
 try:
-    from xfused._binding import signature
+    from xfused._binding import run_cached, signature
 except ImportError:  # the CPU backend reports it
 
     def signature(*_: Any) -> None:
         return None
+
+    def run_cached(*_: Any) -> Any:
+        return NotImplemented
 
 
 def _forward_ad_is_on() -> bool:
@@ -57,7 +61,7 @@ def needs_primitives(tensors: Iterable[Tensor]) -> str:
 
 
 def has_address(tensor: Tensor) -> bool:
-    return tensor.device.type != "xla" and signature((tensor,), False, "", ()) is not None
+    return tensor.device.type != "xla" and signature((tensor,), 0, "", ()) is not None
 
 
 def has_lost_its_memory(tensor: Tensor) -> bool:

@@ -88,14 +88,14 @@ def written_positions(call: "Op", destinations: tuple[Tensor, ...]) -> dict[int,
 
 
 def guarding_writes(call: "Op", destinations: tuple[Tensor, ...], run: Runner) -> Runner:
-    """Repeats on every call the checks whose answers a signature does not settle."""
-    op, written = call.name, tuple(written_positions(call, destinations).items())
+    """A signature says that a tensor needs a gradient, but not whether it is a leaf."""
+    op, given = call.name, call.arguments() + destinations
+    positions = written_positions(call, destinations).items()
+    written = [(at, name) for at, name in positions if given[at].requires_grad]
 
     def guarded(args: tuple[Any, ...]) -> Any:
-        if not torch.is_inference_mode_enabled():
-            for position, name in written:
-                if args[position].requires_grad or args[position].is_inference():
-                    require_writable(op, name, args[position])
+        for position, name in written:
+            require_writable(op, name, args[position])
         return run(args)
 
     return guarded if written else run

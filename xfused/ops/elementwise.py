@@ -208,11 +208,12 @@ class Elementwise(Op):
     def backward(cls, needed: frozenset[str], grads: Sequence[Tensor], *saved: Any) -> Gradients:
         grad = grads[0]
         fuse_activation = saved[4]  # asked first, since building the call would show in a short one
-        results = {} if fuse_activation else cls(*saved).passed_through(needed, grad)
-        if rest := sorted(needed.difference(results)):
-            computed = cls.gradient_op.call(*saved, grad, "x" in rest, "y" in rest)
-            results.update(zip(rest, computed, strict=True))
-        return results
+        passed = {} if fuse_activation else cls(*saved).passed_through(needed, grad)
+        of_x, of_y = "x" in needed and "x" not in passed, "y" in needed and "y" not in passed
+        if not (of_x or of_y):
+            return passed
+        computed = cls.gradient_op.call(*saved, grad, of_x, of_y)
+        return {"x": computed[0], "y": computed[-1], **passed}
 
 
 class ElementwiseGrad(Elementwise):

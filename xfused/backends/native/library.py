@@ -100,6 +100,7 @@ class Library:
             recording.arguments,
             recording.allocators,
             recording.results,
+            recording.written,
             recording.single,
             device.index or 0,
             self.stream(device),
@@ -107,4 +108,4 @@ class Library:
         )
         for launch in recording.launches:
             plan.add_launch(*launch)
-        return plan.run
+        return plan

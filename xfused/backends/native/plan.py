@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xfused.dispatch import Op
 from xfused.dispatch.watchers import has_address
-from xfused.dispatch.writes import as_tuple
+from xfused.dispatch.writes import as_tuple, written_positions
 from xfused.registry import Refusal
 
 if TYPE_CHECKING:
@@ -115,6 +115,7 @@ class Recording(NamedTuple):
     allocators: tuple[Callable[[], Tensor], ...]
     launches: list[tuple[int, list[Any], tuple[float, ...]]]  # function, operands, scalars
     results: list[int]
+    written: list[int]  # the arguments and destinations whose versions it raises
     single: bool  # the op returns a tensor, not a tuple
     elements: int  # in the largest operand
 
@@ -134,6 +135,14 @@ def record(
     plan(recorder, meta_call, outputs[0] if single else outputs)
     results = [recorder.slot_of(output) for output in outputs]
     allocators = tuple(recorder.allocators)
+    written = list(written_positions(call, destinations))
     return Recording(
-        call.name, arguments, allocators, recorder.launches, results, single, recorder.elements
+        call.name,
+        arguments,
+        allocators,
+        recorder.launches,
+        results,
+        written,
+        single,
+        recorder.elements,
     )
