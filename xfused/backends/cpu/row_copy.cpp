@@ -10,12 +10,33 @@
 namespace xfused {
 namespace {
 
-// A tile's tokens are copied a head at a time, so a [B, H, S, D] tensor is walked in long runs.
+// Tokens are copied a tile at a time, so that a [B, H, S, D] tensor is walked in long runs.
 constexpr int64_t kTileTokens = 16;
 
 // Threads take blocks of at least this many tokens in turn, since a ragged batch's work is uneven.
 // With smaller blocks, each core's prefetcher would fetch the other's lines.
 constexpr int64_t kBlockTokens = 512;
+
+// Fills `moves` for the items in [first, end) that are not skipped, and returns how many they are.
+template <class Map>
+XFUSED_INLINE int locate_tile(const Map& map, int64_t first, int64_t end, Move* moves) {
+  if (const int64_t last = end - first - 1; Map::kKeepsOrder && last > 1) {
+    const Move a = map.locate(first), b = map.locate(end - 1);
+    const auto spans = [&](Site x, Site y) { return x.major == y.major && x.minor + last == y.minor; };
+    if (a.action == Move::kCopy && b.action == Move::kCopy && spans(a.to, b.to) && spans(a.from, b.from)) {
+      for (int i = 0; i <= last; ++i) {
+        moves[i] = {Move::kCopy, {a.to.major, a.to.minor + i}, {a.from.major, a.from.minor + i}};
+      }
+      return last + 1;
+    }
+  }
+  int count = 0;
+  for (int64_t item = first; item < end; ++item) {
+    moves[count] = map.locate(item);
+    count += moves[count].action != Move::kSkip;
+  }
+  return count;
+}
 
 // A token's offsets, and those of the tokens after it that continue its row on both sides.
 struct Transfer {
@@ -52,22 +73,34 @@ void copy_tile(const CopyPart& part, const Tile& tile) {
   const Rows<2>& rows = part.rows;
   const int64_t to_step = rows.step[part.kTo], from_step = rows.step[part.kFrom];
   const bool adjacent = to_step == 1 && from_step == 1, streaming = tile.from_memory;
+  const auto move = [&](W* target, const W* source, const Transfer& transfer) XFUSED_LAMBDA {
+    const auto [to, from, width] = transfer;
+    if (!adjacent || width == 1) {
+      for (int64_t column = 0; column < width; ++column) {
+        target[to + column * to_step] = from < 0 ? 0 : source[from + column * from_step];
+      }
+    } else if (from < 0) {
+      zero_bytes(target + to, width * sizeof(W), streaming);
+    } else {
+      copy_bytes(target + to, source + from, width * sizeof(W), streaming);
+    }
+  };
+  // The walk follows the target: scattered stores cost more than scattered loads.
+  if (rows.outer_rank == 1 && rows.stride[0][part.kTo] < part.to_stride.minor) {
+    const int64_t count = rows.count, to_row = rows.stride[0][part.kTo], from_row = rows.stride[0][part.kFrom];
+    for (int i = 0; i < tile.count; ++i) {
+      const Transfer transfer = tile.transfers[i];
+      W* target = rows.at<W>(part.kTo, {});
+      const W* source = rows.at<W>(part.kFrom, {});
+      for (int64_t row = 0; row < count; ++row) move(target + row * to_row, source + row * from_row, transfer);
+    }
+    return;
+  }
   for (int64_t row = 0; row < rows.count; ++row) {
     const auto at = rows.offsets(row);
     W* const target = rows.at<W>(part.kTo, at);
     const W* const source = rows.at<W>(part.kFrom, at);
-    for (int i = 0; i < tile.count; ++i) {
-      const auto [to, from, width] = tile.transfers[i];
-      if (!adjacent || width == 1) {
-        for (int64_t column = 0; column < width; ++column) {
-          target[to + column * to_step] = from < 0 ? 0 : source[from + column * from_step];
-        }
-      } else if (from < 0) {
-        zero_bytes(target + to, width * sizeof(W), streaming);
-      } else {
-        copy_bytes(target + to, source + from, width * sizeof(W), streaming);
-      }
-    }
+    for (int i = 0; i < tile.count; ++i) move(target, source, tile.transfers[i]);
   }
 }
 
@@ -90,8 +123,8 @@ using TileFunction = void (*)(const CopyPart&, const Tile&);
 // `bytes_per_element` counts the read and the write.
 void move_tokens(const Launch& launch, const CopyArgs& args, int64_t bytes_per_element,
                  TileFunction move_tile) {
-  args.map.visit([&](const auto& map) {
-    for (int64_t i = 0; i < args.checks; ++i) map.check(i).raise();
+  args.map.visit([count = args.checks](const auto map) {  // a copy stays in registers
+    for (int64_t i = 0; i < count; ++i) map.check(i).raise();
   });
   int64_t bytes = 0;
   for (const CopyPart& part : args.parts) {
@@ -107,12 +140,8 @@ void move_tokens(const Launch& launch, const CopyArgs& args, int64_t bytes_per_e
     Tile tile;
     tile.from_memory = should_stream(bytes);
     for (; first < end; first += kTileTokens) {
-      int tokens = 0;
-      args.map.visit([&](const auto& map) {
-        for (int64_t item = first; item < std::min(first + kTileTokens, end); ++item) {
-          moves[tokens] = map.locate(item);
-          tokens += moves[tokens].action != Move::kSkip;
-        }
+      const int tokens = args.map.visit([&](const auto& map) {
+        return locate_tile(map, first, std::min(first + kTileTokens, end), moves);
       });
       for (int p = 0; p < args.part_count && tokens > 0; ++p) {
         tile.fill(args.parts[p], moves, tokens);

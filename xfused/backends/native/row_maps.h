@@ -1,7 +1,8 @@
 // The ways in which the row copy pairs tokens of its source with tokens of its target.
 //
 // A map has items() to place and checks() to make. `locate` stays inside the tensors whatever the
-// index values are, because CUDA checks while it copies.
+// index values are, because CUDA checks while it copies. kKeepsOrder says that, once the checks pass,
+// consecutive items in one sequence keep their order on both sides.
 #pragma once
 
 #include "native/indices.h"
@@ -29,6 +30,8 @@ XFUSED_INLINE Site split_site(int64_t flat, int64_t minors) {
 
 // target[i] = source[index[i]]
 struct GatherMap {
+  static constexpr bool kKeepsOrder = false;
+
   Rows<1> index;
   int64_t rows;
 
@@ -51,6 +54,8 @@ struct GatherMap {
 
 // The sequences of a Packing.
 struct Sequences {
+  static constexpr bool kKeepsOrder = false;
+
   Indices offsets;  // padding_offset
   Indices starts;   // cu_seqlens
   int64_t padded;
@@ -100,6 +105,8 @@ struct LastTokenGradMap : Sequences {
 
 // The sequences of a Packing, and where each token sits in the padded batch.
 struct PaddedSequences : Sequences {
+  static constexpr bool kKeepsOrder = true;
+
   using Sequences::Sequences;
 
   XFUSED_INLINE bool is_real(int64_t token) const { return token < starts[batches()]; }
@@ -107,17 +114,21 @@ struct PaddedSequences : Sequences {
     return static_cast<uint64_t>(token) + offsets[token];
   }
 
-  XFUSED_INLINE int64_t checks() const { return starts.size() + tokens(); }
+  // Offsets never fall, so a sequence's tokens are all in place if its first and last are.
+  XFUSED_INLINE int64_t checks() const { return starts.size() + 2 * batches() + tokens(); }
   XFUSED_INLINE Fault check(int64_t i) const {
-    if (i < starts.size()) return Sequences::check(i);
-    const int64_t token = i - starts.size();
-    if (!is_real(token)) return {};
-    bool right = in_range(position(token), batches() * padded);
-    if (right) {
-      const int64_t batch = split_site(position(token), padded).major;
-      right = starts[batch] <= token && token < starts[batch + 1] &&
-              (token == 0 || offsets[token - 1] <= offsets[token]);
+    if (const int64_t token = i - starts.size() - 2 * batches(); token >= 0) {
+      return misplaced(token == 0 || offsets[token - 1] <= offsets[token] || !is_real(token), token);
     }
+    if (i < starts.size()) return Sequences::check(i);
+    const int64_t batch = (i - starts.size()) / 2, first = starts[batch], end = starts[batch + 1];
+    if (first < 0 || first >= end || end > tokens()) return {};
+    const int64_t token = (i - starts.size()) % 2 ? end - 1 : first;
+    return misplaced(in_range(static_cast<uint64_t>(position(token)) - batch * padded, padded), token);
+  }
+
+ private:
+  XFUSED_INLINE Fault misplaced(bool right, int64_t token) const {
     return unless(right,
                   "expected packing.padding_offset to keep tokens in order, each in its own "
                   "sequence of %lld, got %lld",
@@ -162,6 +173,8 @@ struct UnpackMap : PaddedSequences {
 
 // target[b, start[b] + s] = source[b, s], for s below lengths[b]
 struct AppendMap {
+  static constexpr bool kKeepsOrder = true;
+
   Indices lengths, starts;  // absent starts are 0
   int64_t padded, capacity;
 
@@ -190,6 +203,8 @@ struct AppendMap {
 
 // target[slot / block_size, slot % block_size] = source[t], unless the slot is negative
 struct SlotMap {
+  static constexpr bool kKeepsOrder = false;
+
   Indices slots;
   int64_t capacity, block_size;
 
