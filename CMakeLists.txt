@@ -62,6 +62,7 @@ endif()
 # GCC leaves each vector's long chain of arithmetic in one piece unless asked to interleave them.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   set_source_files_properties(${backends}/cpu/elementwise.cpp ${backends}/cpu/elementwise_grad.cpp
+                              ${backends}/cpu/softmax.cpp
                               PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
 endif()
 

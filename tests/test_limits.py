@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import xfused
+from tests.layouts import every_other
 from tests.params import first_sample, kernel_forced
 from tests.processes import run_python
 from xfused import registry
@@ -119,8 +120,9 @@ def test_running_out_of_memory_is_an_exception(name):
 
 
 @pytest.mark.only_on("cpu", "cuda", "cuda-emulated")
+@pytest.mark.parametrize(("layout", "share"), [(torch.detach, 0.5), (every_other, 0.75)])
 @pytest.mark.parametrize("op", sorted(all_cases()))
-def test_no_temporary_is_the_size_of_an_input(target, op):
+def test_no_temporary_is_the_size_of_an_input(target, op, layout, share):
     cases, scratch = all_cases()[op], []
 
     def plan_only(self, recording, device):
@@ -135,7 +137,9 @@ def test_no_temporary_is_the_size_of_an_input(target, op):
         scratch.append(scratch_of(self, shape, dtype))
         return scratch[-1]
 
-    sample = next(iter(cases.workloads(Draw(torch.bfloat16), 1024))).sample.to(target.device)
+    workloads = list(cases.workloads(Draw(torch.bfloat16), 1024))
+    trainable = (each for each in workloads if differentiable_inputs(cases, each.sample, ()))
+    sample = next(trainable, workloads[0]).sample.to(target.device).map(layout)
     registry.forget_routes()
     with (
         mock.patch.object(Recorder, "scratch", noted),
@@ -143,12 +147,12 @@ def test_no_temporary_is_the_size_of_an_input(target, op):
     ):
         if names := differentiable_inputs(cases, sample, cases.decomposed_gradients):
             results, leaves = forward_for_backward(cases.function, sample, names)
-            gradients(results, leaves, [result.detach() for result in results])
+            gradients(results, leaves, [layout(result.detach()) for result in results])
         else:
             cases.function(**sample.arguments)
     registry.forget_routes()
     largest = max(tensor.nbytes for tensor in tensors_in(sample.arguments))
-    assert sum(buffer.nbytes for buffer in scratch) <= largest / 2
+    assert sum(buffer.nbytes for buffer in scratch) <= share * largest
 
 
 def test_cached_routes_are_bounded():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import xfused
+from tests.layouts import every_other
 from xfused.ops import autocast
 from xfused.testing import all_cases
 from xfused.testing.case import Draw, Sample, tensors_in
@@ -197,6 +198,29 @@ def test_softmax_casts_its_input_first(device):
 def test_softmax_along_another_dimension_is_pytorchs():
     x = torch.ones(2, 3)
     assert [xfused.explain(xfused.softmax, x, dim).kernel for dim in (0, 1)] == ["torch", "native"]
+
+
+@pytest.mark.only_on("cpu", "cpu-avx2", "sanitized")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(2**17 + 1,), (3, 2**18), (2, 3 * 2**16 + 5), (37, 1)], ids=str)
+def test_mean_of_long_and_short_rows(any_target, dtype, shape):
+    sample = Sample("rows", x=Draw(dtype)(*shape) + 2, dim=-1)
+    assert xfused.explain(xfused.mean, **sample.arguments).kernel == "native"
+    check("mean", dtype, sample)
+
+
+def test_mean_across_rows_is_pytorchs():
+    assert xfused.explain(xfused.mean, torch.ones(3, 4), 0).kernel == "torch"
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_batch_norm_rounds_a_strided_gradient_once(layout):
+    cases, dtype = all_cases()["batch_norm"], torch.bfloat16
+    sample = next(iter(cases.workloads(Draw(dtype), 4))).sample
+    sample.arguments["x"] = sample.arguments["x"].contiguous(memory_format=layout)
+    for training in False, True:
+        sample.arguments["training"] = training
+        check_gradients(cases, sample, dtype, ["x", "weight", "bias"], arrange=every_other)
 
 
 def test_sqrt_of_special_values(device):

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from tests.layouts import LAYOUTS, gaps_are_intact
+from tests.layouts import LAYOUTS, every_other, gaps_are_intact, reversed_dims
 from tests.params import each_sample, kernel_forced
-from xfused.testing.case import tensors_in
+from xfused.testing import all_cases
+from xfused.testing.case import Draw, Sample, tensors_in
 from xfused.testing.verify import check_gradients, check_values, differentiable_inputs
 
 pytestmark = pytest.mark.only_on(
@@ -33,3 +34,25 @@ def test_one_tensor_strided(any_target, cases, dtype, sample, layout):
             strided.arguments[name] = layout(strided.arguments[name])
             with kernel_forced(cases.op, any_target.device, dtype):
                 check_values(cases, strided, dtype)
+
+
+@pytest.mark.parametrize("layout", [reversed_dims, every_other])
+@pytest.mark.parametrize("op", ["fused_add_rms_norm", "layer_norm", "softmax", "fused_qkv_rope"])
+def test_strided_inputs_that_are_staged_in_pieces(any_target, op, layout):
+    cases, dtype = all_cases()[op], torch.bfloat16
+    sample = list(cases.workloads(Draw(dtype), 27))[1].sample
+    names = differentiable_inputs(cases, sample, cases.decomposed_gradients)
+    with kernel_forced(op, any_target.device, dtype):
+        check_gradients(
+            cases, sample.to(any_target.device).map(layout), dtype, names, arrange=layout
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("turned", ["gate", "up"])
+def test_a_transposed_operand_of_several_blocks(any_target, dtype, turned):
+    draw, shape = Draw(dtype), (2, 83, 277)
+    sample = Sample("transposed", gate=draw(*shape), up=draw(*shape)).to(any_target.device)
+    sample.arguments[turned] = sample.arguments[turned].mT.contiguous().mT
+    with kernel_forced("swiglu", any_target.device, dtype):
+        check_values(all_cases()["swiglu"], sample, dtype)

@@ -48,6 +48,7 @@ class Signature {
     }
     const size_t count = PyTuple_GET_SIZE(arguments.ptr());
     if (count > kMaxArguments) return false;
+    grad_enabled_ = torch_.is_grad_enabled().is(Py_True);
     for (position_ = 0; position_ < count; ++position_) {
       if (!add(PyTuple_GET_ITEM(arguments.ptr(), position_))) return false;
     }
@@ -87,10 +88,12 @@ class Signature {
       return put_bytes(kText, text, size);
     }
     if (PyTuple_Check(object) || PyList_Check(object)) {
-      for (nb::handle item : value) {
-        if (!PyLong_CheckExact(item.ptr()) || !add(item)) return false;
+      const Py_ssize_t count = PySequence_Fast_GET_SIZE(object);
+      for (Py_ssize_t i = 0; i < count; ++i) {
+        PyObject* item = PySequence_Fast_GET_ITEM(object, i);
+        if (!PyLong_CheckExact(item) || !add(item)) return false;
       }
-      return put(kSequence, nb::len(value));
+      return put(kSequence, count);
     }
     return false;
   }
@@ -120,8 +123,8 @@ class Signature {
     for (int dim = 0; dim < info.rank; ++dim) {
       if (!put(info.shape[dim], info.stride[dim])) return false;
     }
-    const bool needs_grad = nb::getattr(tensor, torch_.requires_grad).is(Py_True) &&
-                            torch_.is_grad_enabled().is(Py_True);
+    const bool needs_grad =
+        grad_enabled_ && !info.is_integer && nb::getattr(tensor, torch_.requires_grad).is(Py_True);
     const bool frozen = (written_ >> position_ & 1) && torch_.is_inference(tensor).is(Py_True) &&
                         !torch_.is_inference_mode().is(Py_True);
     return put(info.dtype, info.device) && put(kTensor, info.rank * 4 + frozen * 2 + needs_grad);
@@ -143,6 +146,7 @@ class Signature {
 
   const Torch& torch_;
   const int64_t written_;
+  bool grad_enabled_ = false;
   size_t size_ = 0, tensors_ = 0, position_ = 0;
   int64_t words_[kCapacity];
   Range ranges_[kMaxArguments];

@@ -14,9 +14,10 @@ struct TensorInfo {
   static constexpr int kMaxRank = 64;  // PyTorch's own limit
   static constexpr int64_t kCpu = -1, kFirstXla = 1 << 20;
 
-  char* data;      // on XLA, which has no addresses, the Python object's
-  int64_t dtype;   // equal for equal dtypes; nothing more is promised
-  int64_t device;  // likewise
+  char* data;       // on XLA, which has no addresses, the Python object's
+  int64_t dtype;    // equal for equal dtypes; nothing more is promised
+  int64_t device;   // likewise
+  bool is_integer;  // false if not known
   int64_t element_bytes;
   int64_t rank;
   int64_t shape[kMaxRank];
@@ -80,7 +81,7 @@ class TensorReader {
   };
 
   bool read_dlpack(nb::handle tensor, TensorInfo& info) const {
-    constexpr int cpu = 1, cuda = 2;
+    constexpr int cpu = 1, cuda = 2, unsigned_integer = 1;
     Described described;
     if (describe_(tensor.ptr(), &described) != 0) {
       PyErr_Clear();
@@ -91,6 +92,7 @@ class TensorReader {
     info.data = described.data ? described.data + described.byte_offset : nullptr;
     info.dtype = described.dtype_code << 8 | described.dtype_bits;
     info.device = described.device_type == cpu ? TensorInfo::kCpu : described.device_index;
+    info.is_integer = described.dtype_code <= unsigned_integer;
     info.element_bytes = described.dtype_bits / 8;
     info.rank = described.rank;
     for (int dim = 0; dim < info.rank; ++dim) {
@@ -118,6 +120,7 @@ class TensorReader {
       info.data = info.device >= TensorInfo::kFirstXla ? reinterpret_cast<char*>(tensor.ptr())
                                                        : data(tensor);
       info.dtype = reinterpret_cast<intptr_t>(dtype.ptr());
+      info.is_integer = false;
       info.element_bytes = nb::cast<int64_t>(dtype.attr(itemsize_));
       info.rank = shape.size();
       for (int dim = 0; dim < info.rank; ++dim) {

@@ -27,7 +27,7 @@ def picker(positions: Sequence[int]) -> Picker:
 
 
 class _Saving(NamedTuple):
-    """The first two pick from the arguments, then the outputs, then any tensors that `save` made."""
+    """The first two pick from the arguments, then the outputs, then tensors that `save` made."""
 
     tensors: Picker
     constant_outputs: Picker

@@ -1,5 +1,6 @@
 """An op's entry points. Each looks up a route cached by the call's signature, or makes one."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -26,7 +27,7 @@ Arguments = tuple[Any, ...]
 class Adapter(NamedTuple):
     """Serves calls that have an argument of some other library's type."""
 
-    claims: Callable[[Any], bool]
+    claims: Callable[[type], bool]
     # run(op, arguments, destinations) returns what `op.call` or `op.call_into` would.
     run: Callable[[type["Op"], Arguments, Arguments], Any]
 
@@ -34,8 +35,13 @@ class Adapter(NamedTuple):
 adapters: list[Adapter] = []
 
 
+@functools.lru_cache(MAX_CACHED_ROUTES)
+def _adapter_of(*kinds: type) -> Adapter | None:
+    return next((each for each in adapters if any(map(each.claims, kinds))), None)
+
+
 def _adapter_for(values: Arguments) -> Adapter | None:
-    return next((each for each in adapters if any(map(each.claims, values))), None)
+    return _adapter_of(*map(type, values))
 
 
 def _remember(cache: dict[Any, Runner], key: bytes | None, run: Runner) -> None:

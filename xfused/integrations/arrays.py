@@ -1,5 +1,6 @@
 """NumPy arrays as arguments and results of every op."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,12 +17,16 @@ _CARRIERS = {
     "float8_e4m3fn": (torch.float8_e4m3fn, torch.uint8, numpy.uint8),
 }
 _CARRIED = {dtype: (name, carrier) for name, (dtype, carrier, _) in _CARRIERS.items()}
+_ATTRIBUTES = frozenset({type(None), bool, int, float, str, tuple})
 
 
 def _can_share(array: numpy.ndarray) -> bool:
     """Whether a tensor can describe this memory."""
-    steps = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
-    return steps and array.flags.aligned and array.dtype.isnative
+    size = array.itemsize
+    for step in array.strides:
+        if step < 0 or step % size:
+            return False
+    return array.flags.aligned and array.dtype.isnative
 
 
 def as_tensor(array: numpy.ndarray) -> Tensor:
@@ -43,10 +48,16 @@ def as_array(tensor: Tensor) -> numpy.ndarray:
     """A view of the tensor's memory."""
     if tensor.dtype not in _CARRIED:
         return tensor.numpy()
+    name, carrier = _CARRIED[tensor.dtype]
+    return tensor.view(carrier).numpy().view(_ml_dtype(name))
+
+
+@functools.cache
+def _ml_dtype(name: str) -> numpy.dtype:
     import ml_dtypes
 
-    name, carrier = _CARRIED[tensor.dtype]
-    return tensor.view(carrier).numpy().view(getattr(ml_dtypes, name))
+    dtype: numpy.dtype = numpy.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def _converted(op: type[Op], name: str, array: numpy.ndarray) -> Tensor:
@@ -60,7 +71,7 @@ def _converted(op: type[Op], name: str, array: numpy.ndarray) -> Tensor:
         ) from None
 
 
-def _run(op: type[Op], args: Arguments, destinations: Arguments) -> Any:
+def _written(op: type[Op], args: Arguments, destinations: Arguments) -> list[numpy.ndarray]:
     names = [parameter.name for parameter in op.parameters]
     written = [(name, args[names.index(name)]) for name in op.mutates]
     written += [("the destination", each) for each in destinations]
@@ -68,33 +79,37 @@ def _run(op: type[Op], args: Arguments, destinations: Arguments) -> Any:
     for name, array in written:
         if not array.flags.writeable:
             raise ValueError(f"{op.name}: expected {name} to be writable, got a read-only array")
-    gives_arrays = isinstance((destinations or args)[0], numpy.ndarray)
-    if gives_arrays and torch.is_grad_enabled():
-        for name, value in zip(names, args, strict=True):
-            if isinstance(value, Tensor) and value.requires_grad:
-                raise TypeError(
-                    f"{op.name}: expected {name} not to require a gradient, which a NumPy result "
-                    "cannot carry, got a tensor that does"
-                )
+    return [array for _, array in written]
 
+
+def _run(op: type[Op], args: Arguments, destinations: Arguments) -> Any:
+    written = _written(op, args, destinations) if op.mutates or destinations else ()
+    gives_arrays = isinstance((destinations or args)[0], numpy.ndarray)
     tensors: dict[int, Tensor] = {}  # an array given twice becomes one tensor
 
-    def convert(name: str, value: Any, is_tensor: bool = True) -> Any:
-        if not isinstance(value, numpy.ndarray):
-            return value
-        if not is_tensor:
-            return value.tolist()
-        if id(value) not in tensors:
-            tensors[id(value)] = _converted(op, name, value)
-        return tensors[id(value)]
+    def convert(name: str, array: numpy.ndarray) -> Tensor:
+        if id(array) not in tensors:
+            tensors[id(array)] = _converted(op, name, array)
+        return tensors[id(array)]
 
-    converted = [
-        convert(name, value, kind.schema == "Tensor")
-        for (name, kind, _), value in zip(op.parameters, args, strict=True)
-    ]
-    targets = tuple(convert("out", each) for each in destinations)
-    result = op.call_into(targets, *converted) if targets else op.call(*converted)
-    for _, array in written:
+    converted = list(args)
+    for at, value in enumerate(args):
+        if type(value) in _ATTRIBUTES:
+            continue
+        name, kind, _ = op.parameters[at]
+        if isinstance(value, numpy.ndarray):
+            converted[at] = convert(name, value) if kind.schema == "Tensor" else value.tolist()
+        elif gives_arrays and getattr(value, "requires_grad", False) and torch.is_grad_enabled():
+            raise TypeError(
+                f"{op.name}: expected {name} not to require a gradient, which a NumPy result "
+                "cannot carry, got a tensor that does"
+            )
+    if destinations:
+        targets = [convert("out", x) if isinstance(x, numpy.ndarray) else x for x in destinations]
+        result = op.call_into(tuple(targets), *converted)
+    else:
+        result = op.call(*converted)
+    for array in written:
         if not _can_share(array):
             array[...] = as_array(tensors[id(array)])
     if destinations:
@@ -106,4 +121,4 @@ def _run(op: type[Op], args: Arguments, destinations: Arguments) -> Any:
     return None if result is None else tuple(map(as_array, result))
 
 
-ADAPTER = Adapter(lambda value: isinstance(value, numpy.ndarray), _run)
+ADAPTER = Adapter(lambda kind: issubclass(kind, numpy.ndarray), _run)

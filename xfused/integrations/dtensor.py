@@ -14,10 +14,10 @@ from xfused.dispatch.writes import as_tuple, check_destinations
 from xfused.integrations.sharding import RULES, Dims
 
 
-def _is_dtensor(value: Any) -> bool:
+def _is_dtensor(kind: type) -> bool:
     """None can exist before the user has imported their module, which is slow to import."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return dtensor is not None and isinstance(value, dtensor)
+    return dtensor is not None and issubclass(kind, dtensor)
 
 
 def _on_meta(value: Any) -> Any:
@@ -59,7 +59,7 @@ def _joined(local: Tensor, mesh: Any, placements: tuple[Any, ...], shape: torch.
 
 
 def _write(destination: Any, value: Any) -> None:
-    if _is_dtensor(destination):
+    if _is_dtensor(type(destination)):
         destination.copy_(value.redistribute(placements=destination.placements))
     else:
         destination.copy_(value.full_tensor())
@@ -70,7 +70,9 @@ def _run(op: type[Op], args: Arguments, destinations: Arguments) -> Any:
 
     call = op(*coerce(op.name, op.parameters, args))
     given = call.tensors()
-    meshes = [each.device_mesh for each in (*given.values(), *destinations) if _is_dtensor(each)]  # type: ignore[union-attr]
+    meshes = [
+        each.device_mesh for each in (*given.values(), *destinations) if _is_dtensor(type(each))
+    ]  # type: ignore[union-attr]
     mesh = meshes[0]
     if other := next((each for each in meshes if each != mesh), None):
         raise call.invalid(f"every DTensor on {mesh}", other)
@@ -83,7 +85,7 @@ def _run(op: type[Op], args: Arguments, destinations: Arguments) -> Any:
 
     everywhere = [Replicate()] * mesh.ndim
     inputs: dict[str, Any] = {
-        name: tensor if _is_dtensor(tensor) else DTensor.from_local(tensor, mesh, everywhere)
+        name: tensor if _is_dtensor(type(tensor)) else DTensor.from_local(tensor, mesh, everywhere)
         for name, tensor in given.items()
     }
     rule = RULES[op.name](whole) if op.name in RULES else {}

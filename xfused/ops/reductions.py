@@ -1,13 +1,17 @@
-"""mean, sqrt and batch_norm. PyTorch's kernels serve them wherever it has any."""
+"""mean, sqrt and batch_norm."""
 
 import math
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from xfused.dispatch import FloatTensor, Op
-from xfused.dtypes import ALL_DTYPES
+from xfused.dispatch import FloatTensor, Gradients, Op
+from xfused.dtypes import ALL_DTYPES, rounding_once
+from xfused.ops.activations import NAMED
+from xfused.ops.checks import require_same_dtype
 from xfused.ops.normalisation import (
     affine,
     average,
@@ -51,6 +55,8 @@ class Mean(Op, name="mean"):
     dim: tuple[int, ...] | None
     keepdim: bool
 
+    differentiable = ("x",)
+
     @property
     def dims(self) -> list[int]:
         rank = self.x.ndim
@@ -67,11 +73,26 @@ class Mean(Op, name="mean"):
     def decompose(self) -> Tensor:
         return average(widened(self.x), self.dims, self.keepdim).to(self.x.dtype)
 
+    def inline_below(self) -> int:
+        return sys.maxsize
+
+    def save(self, result: Tensor) -> tuple[Any, ...]:
+        shape, dims = self.x.shape, self.dims
+        kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
+        return shape, kept, math.prod([shape[dim] for dim in dims])
+
+    @staticmethod
+    def backward(
+        needed: frozenset[str], grads: Sequence[Tensor], shape: Any, kept: Any, count: int
+    ) -> Gradients:
+        return {"x": (grads[0] / count).reshape(kept).expand(shape)}
+
 
 class Sqrt(Op, name="sqrt"):
     x: Tensor
 
     dtypes = ALL_DTYPES
+    differentiable = ("x",)
 
     @property
     def result_dtype(self) -> torch.dtype:
@@ -92,6 +113,28 @@ class Sqrt(Op, name="sqrt"):
         return (
             x.to(self.result_dtype) if x.dtype == torch.bool else x
         ).sqrt()  # XLA's takes no bool
+
+    def inline_below(self) -> int:
+        return sys.maxsize
+
+    @staticmethod
+    def backward(needed: frozenset[str], grads: Sequence[Tensor], x: Tensor) -> Gradients:
+        return {"x": SqrtGrad.call(x, grads[0])}
+
+
+class SqrtGrad(Op, name="sqrt_grad"):
+    x: Tensor
+    grad: Tensor
+
+    def check(self) -> None:
+        require_same_dtype(self, "grad")
+        require_shape(self, self.x.shape, "grad")
+
+    def allocate(self) -> Tensor:
+        return torch.empty_like(self.x)
+
+    def decompose(self) -> Tensor:
+        return rounding_once(NAMED["sqrt"].pull_back, self.x, self.grad)
 
 
 class BatchNorm(Op, name="batch_norm"):

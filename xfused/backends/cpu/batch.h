@@ -75,39 +75,14 @@ XFUSED_INLINE VecBatch<T> load_whole(Span<const T> span) {
 
 template <class T>
 XFUSED_INLINE void store_whole(Span<T> span, const VecBatch<T>& batch) {
-  XFUSED_EACH(i, kBatchVectors) {
-    store_stored(span, Whole{i * kLanes<Working<T>>}, from_working<T>(batch[i]));
+  constexpr int lanes = kLanes<Working<T>>;
+  if constexpr (kNarrowsInPairs<T>) {
+    XFUSED_EACH(i, kBatchVectors / 2)
+    store(span, Whole{2 * i * lanes}, batch[2 * i], batch[2 * i + 1]);
+  } else {
+    XFUSED_EACH(i, kBatchVectors) store_stored(span, Whole{i * lanes}, from_working<T>(batch[i]));
   }
 }
-
-#if defined(__AVX512BF16__)
-// A cache line at a time: one permutation widens a vector, and one conversion narrows two.
-XFUSED_INLINE VecBatch<BFloat16> load_whole(Span<const BFloat16> span) {
-  constexpr Vec<uint32_t> lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  constexpr __mmask32 high_halves = 0xAAAAAAAA;
-  VecBatch<BFloat16> batch;
-  XFUSED_EACH(i, kBatchVectors) {
-    const auto line = (__m512i)load_stored<Vec<uint32_t>>(span, Whole{i / 2 * 32});
-    const auto sources = (__m512i)((lanes + i % 2 * 16u) << 16);
-    batch[i] = (Vec<float>)_mm512_maskz_permutexvar_epi16(high_halves, sources, line);
-  }
-  return batch;
-}
-
-XFUSED_INLINE void store_whole(Span<BFloat16> span, const VecBatch<BFloat16>& batch) {
-  XFUSED_EACH(i, kBatchVectors / 2) {
-    const Vec<float> a = batch[2 * i], b = batch[2 * i + 1];
-    if (__builtin_expect(_kortestz_mask16_u8(_mm512_fpclass_ps_mask(a, kSubnormalClass),
-                                             _mm512_fpclass_ps_mask(b, kSubnormalClass)),
-                         1)) {
-      store_stored(span, Whole{i * 32}, (Vec<uint32_t>)_mm512_cvtne2ps_pbh(b, a));
-    } else {
-      store_stored(span, Whole{i * 32}, low_halves(float_to_bfloat16(a)));
-      store_stored(span, Whole{i * 32 + 16}, low_halves(float_to_bfloat16(b)));
-    }
-  }
-}
-#endif
 
 template <class A, class Element>
 XFUSED_INLINE A element_as(const Element* element) {

@@ -1,5 +1,6 @@
 // The forward pass of the elementwise ops and the gated activations.
 #include "cpu/activator.h"
+#include "cpu/transpose.h"
 
 namespace xfused::pointwise {
 namespace {
@@ -30,6 +31,35 @@ void forward_range(const ElementwiseArgs<Working<T>>& args, bool streaming, int6
   }
 }
 
+// Rows [begin, end), a block at a time, with each transposed operand turned in scratch memory.
+template <class T, class Run>
+void forward_blocks(const ElementwiseArgs<Working<T>>& args, Run run, int64_t begin, int64_t end) {
+  const Rows<3>& rows = args.rows;
+  // The spare line keeps a block's rows in different sets of the cache.
+  constexpr int64_t pitch = kBlockColumns + kCacheLineBytes / sizeof(T);
+  T* const turned = scratch<T>(2 * kBlockRows * pitch);
+  auto local = args;
+  Rows<3>& block = local.rows;
+  block.outer_rank = 1;
+  for_each_block(rows, begin, end, [&](auto at, int64_t column, int count, int columns) {
+    block.count = block.shape[0] = count, block.width = columns;
+    for (int k : {kResult, kX, kY}) {
+      if (!rows.has(k)) continue;
+      with_float_type(rows.dtype[k], [&](auto type) {
+        block.data[k] =
+            reinterpret_cast<char*>(rows.at<decltype(type)>(k, at) + column * rows.step[k]);
+      });
+      block.stride[0][k] = rows.stride[rows.outer_rank - 1][k];
+      if (k == kResult || !is_transposed<T>(rows, k)) continue;
+      T* const copy = turned + (k - kX) * kBlockRows * pitch;
+      transpose(copy, pitch, reinterpret_cast<const T*>(block.data[k]), rows.step[k], count,
+                columns);
+      block.data[k] = reinterpret_cast<char*>(copy), block.step[k] = 1, block.stride[0][k] = pitch;
+    }
+    run(local, false, 0, count * columns);
+  });
+}
+
 // The text matches require_divisors in ops/elementwise.py.
 void require_divisors(const Rows<3>& rows) {
   const int64_t width = rows.step[kY] == 0 ? 1 : rows.width;
@@ -54,11 +84,18 @@ void elementwise(Arguments& in) {
   const bool streaming = should_stream(bytes) && !in_place && rows.width >= kStreamedWidth;
   const auto run = with_activator<T, false>(
       args.formula, [](auto activator) { return &forward_range<T, decltype(activator)>; });
+  const int threads = threads_for(in.launch, weighted_bytes(args.formula.kind, bytes));
+  if constexpr (!std::is_integral_v<T>) {
+    if (is_transposed<T>(rows, kX) || is_transposed<T>(rows, kY)) {
+      return parallel_for(threads, rows.count, [&](int64_t begin, int64_t end) {
+        forward_blocks<T>(args, run, begin, end);
+      });
+    }
+  }
   constexpr int unit = kBatchElements<T>;
-  parallel_for(threads_for(in.launch, weighted_bytes(args.formula.kind, bytes)),
-               ceil_div(elements, unit), [&](int64_t begin, int64_t end) {
-                 run(args, streaming, begin * unit, lesser(end * unit, elements));
-               });
+  parallel_for(threads, ceil_div(elements, unit), [&](int64_t begin, int64_t end) {
+    run(args, streaming, begin * unit, lesser(end * unit, elements));
+  });
 }
 
 XFUSED_REGISTER_KERNEL(elementwise, XFUSED_FLOATS, int8_t, uint8_t, int32_t, int64_t);

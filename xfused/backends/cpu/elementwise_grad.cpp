@@ -82,8 +82,9 @@ void backward_tiles(const ElementwiseGradArgs<Working<T>>& args, bool streaming,
       const Strip<T> grad = strip(kResult, 0), x = strip(kX, 0), y = strip(kY, formula.number);
       const Strip<T> dx = strip(kDx, 0), dy = strip(kDy, 0);
       const int head = !streaming ? 0 : dx ? dx.elements_before_line() : dy.elements_before_line();
-      const bool direct = kIsTuned<T> && grad.loads_directly() && x.loads_directly() && y.loads_directly() &&
-                          (!dx || dx.stores_directly(head)) && (!dy || dy.stores_directly(head));
+      const bool direct = kIsTuned<T> && grad.loads_directly() && x.loads_directly() &&
+                          y.loads_directly() && (!dx || dx.stores_directly(head)) &&
+                          (!dy || dy.stores_directly(head));
       for_each_batch<T>(tile.columns, head, direct, [&](int64_t at, auto count) XFUSED_LAMBDA {
         VecBatch<T> of_x = x.load(at, count), of_y = y.load(at, count);
         formula.backward(grad.load(at, count), of_x, of_y, activator);

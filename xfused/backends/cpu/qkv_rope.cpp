@@ -66,11 +66,18 @@ void rotate_heads(const HeadStream& stream, const TokenWork<A>& work) {
 
   Span<const T> in{stream.x.at<T>(work.token)};
   Span<T> out = output_span(stream.y.at<T>(work.token), 1, width, streaming);
-  for (int64_t first = 0; first < heads; first += kNormHeads) {
-    const int count = lesser<int64_t>(kNormHeads, heads - first);
-    A scales[kNormHeads];
-    for (int i = 0; Normed && i < count; ++i) {
-      scales[i] = inverse_rms(sum_of_squares<T>({in.data + i * x_head}, width), width, work.eps);
+  for (int64_t first = 0; first < heads; first += kLanes<A>) {
+    const int count = lesser<int64_t>(kLanes<A>, heads - first);
+    Vec<A> scales;
+    if constexpr (Normed) {
+      TileReduction<A, 1> squares;
+      for (int i = 0; i < count; ++i) {
+        const Span<const T> head{in.data + i * x_head};
+        squares.sum_row(
+            i, width, [&](auto lanes) XFUSED_LAMBDA { return load(head, lanes); },
+            [](auto, Vec<A> x, auto& sums) XFUSED_LAMBDA { NormSums<false, false>::add(sums, x); });
+      }
+      scales = inverse_rms(squares.sums()[0], width, work.eps);
     }
     for (int i = 0; i < count; ++i, in.data += x_head, out.data += y_head) {
       if (work.from_memory) {
@@ -168,7 +175,8 @@ void qkv_rope(Arguments& in) {
         rotate[i](stream, {token, angles.pairs, space.rotation, weights[i], A(args.eps),
                            from_memory, from_memory && !stream.cache});
       }
-      copy_heads(v.x, token, v.y.at<T>(token), v.y.stride[1], 1, from_memory);
+      if (v.x.data != v.y.data)
+        copy_heads(v.x, token, v.y.at<T>(token), v.y.stride[1], 1, from_memory);
       if (const Move move = args.destination(token); move.action == Move::kCopy) {
         write_cache<T>(k, k.y, token, move.to, from_memory);
         write_cache<T>(v, v.x, token, move.to, from_memory);

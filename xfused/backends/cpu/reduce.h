@@ -23,6 +23,9 @@ struct Add {
 struct Greater {
   template <class V>
   XFUSED_INLINE V operator()(V a, V b) const {
+#ifdef XFUSED_X86  // the compiler's compare and blend would make a longer chain
+    if constexpr (std::is_same_v<Lane<V>, float>) return XFUSED_X86(max, ps)(a, b);
+#endif
     return a > b ? a : b;
   }
 };
@@ -125,21 +128,6 @@ XFUSED_INLINE std::array<A, K> row_sums(int64_t width, AddTerms&& add) {
   XFUSED_UNROLL
   for (int k = 0; k < K; ++k) sums[k] = sum_lanes(spread[k]);
   return sums;
-}
-
-// The same bits as rms_norm's own sum, at any step.
-template <class T>
-XFUSED_INLINE Compute<T> sum_of_squares(Span<const T> row, int64_t width) {
-  using A = Compute<T>;
-  const auto read = [&](auto lanes) XFUSED_LAMBDA {
-    if constexpr (std::is_same_v<decltype(lanes), Whole>) {
-      if (row.step != 1) return load(row, Part{lanes.at, kLanes<A>});
-    }
-    return load(row, lanes);
-  };
-  const auto add = [](auto, Vec<A> x, auto& sums)
-                       XFUSED_LAMBDA { sums[0] = mul_add(x, x, sums[0]); };
-  return sum_lanes(spread_sums<A, 1>(width, read, add)[0]);
 }
 
 }  // namespace xfused

@@ -22,8 +22,11 @@ template <class Map>
 XFUSED_INLINE int locate_tile(const Map& map, int64_t first, int64_t end, Move* moves) {
   if (const int64_t last = end - first - 1; Map::kKeepsOrder && last > 1) {
     const Move a = map.locate(first), b = map.locate(end - 1);
-    const auto spans = [&](Site x, Site y) { return x.major == y.major && x.minor + last == y.minor; };
-    if (a.action == Move::kCopy && b.action == Move::kCopy && spans(a.to, b.to) && spans(a.from, b.from)) {
+    const auto spans = [&](Site x, Site y) {
+      return x.major == y.major && x.minor + last == y.minor;
+    };
+    if (a.action == Move::kCopy && b.action == Move::kCopy && spans(a.to, b.to) &&
+        spans(a.from, b.from)) {
       for (int i = 0; i <= last; ++i) {
         moves[i] = {Move::kCopy, {a.to.major, a.to.minor + i}, {a.from.major, a.from.minor + i}};
       }
@@ -87,12 +90,14 @@ void copy_tile(const CopyPart& part, const Tile& tile) {
   };
   // The walk follows the target: scattered stores cost more than scattered loads.
   if (rows.outer_rank == 1 && rows.stride[0][part.kTo] < part.to_stride.minor) {
-    const int64_t count = rows.count, to_row = rows.stride[0][part.kTo], from_row = rows.stride[0][part.kFrom];
+    const int64_t count = rows.count, to_row = rows.stride[0][part.kTo],
+                  from_row = rows.stride[0][part.kFrom];
     for (int i = 0; i < tile.count; ++i) {
       const Transfer transfer = tile.transfers[i];
       W* target = rows.at<W>(part.kTo, {});
       const W* source = rows.at<W>(part.kFrom, {});
-      for (int64_t row = 0; row < count; ++row) move(target + row * to_row, source + row * from_row, transfer);
+      for (int64_t row = 0; row < count; ++row)
+        move(target + row * to_row, source + row * from_row, transfer);
     }
     return;
   }

@@ -13,7 +13,7 @@ constexpr int64_t kWidestKept = 1 << 20;
 constexpr int64_t kExpBytes = 8;
 
 // exp(x - maximum) along a row.
-template <class T, class A = Compute<T>>
+template <class T, bool Coarse, class A = Compute<T>>
 struct Exponentials {
   Span<const T> x;
   A maximum;
@@ -21,7 +21,7 @@ struct Exponentials {
 
   template <class Lanes>
   XFUSED_INLINE Vec<A> compute(Lanes lanes) const {
-    return padded(exp_of_nonpositive(load(x, lanes) - maximum), lanes, 0);
+    return padded(softmax_weight<Coarse>(load(x, lanes) - maximum), lanes, 0);
   }
 
   template <class Lanes>
@@ -36,7 +36,7 @@ struct Exponentials {
 };
 
 // A tile's rows, their maxima, and this thread's room for their exponentials.
-template <class T, class A = Compute<T>>
+template <class T, class Out = T, class A = Compute<T>>
 class Tile {
  public:
   const T* x[kMaxTileRows<T>];
@@ -61,7 +61,7 @@ class Tile {
     maxima_ = reduce_each(spread_, greater);
   }
 
-  XFUSED_INLINE Exponentials<T> row(int i) const {
+  XFUSED_INLINE Exponentials<T, sizeof(Out) == 2> row(int i) const {
     return {{x[i]}, maxima_[i], {kept_ ? kept_ + i * pitch_ : nullptr}};
   }
 
@@ -77,7 +77,7 @@ void softmax_rows(const Rows<2>& rows, int64_t begin, int64_t end, bool streamin
   const int64_t width = FixedWidth ? FixedWidth : rows.width;
   const int height = tile_rows<T>(width);
   const int64_t ahead = prefetch_distance<T>(rows, SoftmaxArgs::kX, height);
-  Tile<T> tile(width);
+  Tile<T, Out> tile(width);
   TileReduction<A, 1> totals;
   // Exponentials kept in the output itself hide the wait for its cache lines behind arithmetic.
   const auto row_of = [&](int i, [[maybe_unused]] Out* output) XFUSED_LAMBDA {

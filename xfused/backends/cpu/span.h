@@ -172,6 +172,17 @@ XFUSED_INLINE void store(Span<T> span, Lanes lanes, Vec<Compute<T>> value) {
   store_stored(span, lanes, narrow<T>(value));
 }
 
+// Two whole vectors, one after the other.
+template <class T>
+XFUSED_INLINE void store(Span<T> span, Whole whole, Vec<Compute<T>> a, Vec<Compute<T>> b) {
+  if constexpr (kNarrowsInPairs<T>) {
+    store_stored(span, whole, narrow_pair(a, b));
+  } else {
+    store(span, whole, a);
+    store(span, whole.shifted(kLanes<Compute<T>>), b);
+  }
+}
+
 template <class A, class Lanes>
 XFUSED_INLINE Vec<A> load_as(const AnySpan& span, Lanes lanes) {
   const auto typed = [&](auto type) XFUSED_LAMBDA {

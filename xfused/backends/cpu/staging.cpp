@@ -1,6 +1,7 @@
 #include "native/staging.h"
 
 #include "cpu/parallel.h"
+#include "cpu/transpose.h"
 
 namespace xfused {
 namespace {
@@ -10,23 +11,22 @@ void stage(Arguments& in) {
   using A = Compute<T>;
   const Rows<2> rows = StageArgs(in).rows;
   constexpr int out = StageArgs::kOut, source = StageArgs::kSource;
-  // A transposed source is read a strip at a time, so that its cache lines serve many rows.
-  constexpr int64_t band = 64, strip = 256;
   const int threads = threads_for(in.launch, 8 * sizeof(T) * rows.count * rows.width);
   parallel_for(threads, rows.count, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin; first < end; first += band) {
-      for (int64_t column = 0; column < rows.width; column += strip) {
-        for (int64_t row = first; row < lesser(first + band, end); ++row) {
-          const auto at = rows.offsets(row);
-          const int64_t step = rows.step[source];
-          const AnySpan from{rows.data[source], rows.dtype[source], at.of[source] + column * step,
-                             step};
-          const Span<T> to{rows.at<T>(out, at) + column};
-          for_each_vector<A>(lesser(strip, rows.width - column), step == 1,
-                             [&](auto lanes)
-                                 XFUSED_LAMBDA { store(to, lanes, load_as<A>(from, lanes)); });
-        }
-      }
+    const int64_t step = rows.step[source];
+    if (is_transposed<T>(rows, source)) {
+      return for_each_block(rows, begin, end, [&](auto at, int64_t column, int count, int columns) {
+        transpose(rows.at<T>(out, at) + column, rows.stride[rows.outer_rank - 1][out],
+                  rows.at<T>(source, at) + column * step, step, count, columns);
+      });
+    }
+    for (int64_t row = begin; row < end; ++row) {
+      const auto at = rows.offsets(row);
+      const AnySpan from{rows.data[source], rows.dtype[source], at.of[source], step};
+      const Span<T> to{rows.at<T>(out, at)};
+      for_each_vector<A>(rows.width, step == 1, [&](auto lanes) XFUSED_LAMBDA {
+        store(to, lanes, load_as<A>(from, lanes));
+      });
     }
   });
 }

@@ -84,9 +84,7 @@ XFUSED_INLINE void write_row(T* data, int64_t width, bool streaming, Value&& val
     for (int pair = 0; pair < stride; pair += 2 * lanes) {
       const Whole first{at + pair}, second{at + pair + lanes};
       const auto first_value = value(first), second_value = value(second);
-      const auto stored = narrow<T>(first_value, second_value);
-      store_stored(out, first, stored.first);
-      store_stored(out, second, stored.second);
+      store(out, first, first_value, second_value);
     }
   }
   if (at == width) return;

@@ -15,6 +15,13 @@
 // On a lambda in a hot loop.
 #define XFUSED_LAMBDA __attribute__((always_inline))
 
+// Picks the x86 intrinsic for the vectors' width.
+#if defined(__AVX512F__)
+#define XFUSED_X86(name, suffix) _mm512_##name##_##suffix
+#elif defined(__AVX2__)
+#define XFUSED_X86(name, suffix) _mm256_##name##_##suffix
+#endif
+
 namespace xfused {
 
 #if defined(__AVX512F__)
@@ -89,6 +96,7 @@ XFUSED_INLINE V shuffle(V a, V b) {
 
 constexpr int even_lanes(int lane, int) { return 2 * lane; }
 constexpr int odd_lanes(int lane, int) { return 2 * lane + 1; }
+constexpr int evens_then_odds(int lane, int lanes) { return 2 * lane % lanes + 2 * lane / lanes; }
 constexpr int zip_low(int lane, int lanes) { return lane / 2 + lane % 2 * lanes; }
 constexpr int zip_high(int lane, int lanes) { return zip_low(lane, lanes) + lanes / 2; }
 

@@ -39,13 +39,15 @@ struct Slab {
   }
 
   // Returns the thread's sum.
+  template <class Out>
   XFUSED_DEVICE A exponentiate(A maximum) {
     A total = 0;
     XFUSED_UNROLL
     for (int p = 0; p < P; ++p) {
       A sum = 0;
       XFUSED_UNROLL
-      for (int i = 0; i < N; ++i) sum += packs[p][i] = exp_of_nonpositive(packs[p][i] - maximum);
+      for (int i = 0; i < N; ++i)
+        sum += packs[p][i] = softmax_weight<sizeof(Out) == 2>(packs[p][i] - maximum);
       total += sum;
     }
     return total;
@@ -67,13 +69,13 @@ __global__ void __launch_bounds__(kMaxGroupThreads, Regular ? 2 : 1)
   group.for_each_slab([&](int64_t start) {
     slab.load(group, x, start, present, kMasked<A>);
     sum *= slab.raise(maximum, group.threads);
-    sum += slab.exponentiate(maximum);
+    sum += slab.template exponentiate<Out>(maximum);
   });
   const A scale = 1 / group_reduce(sum, group.threads, Sum{});
   group.for_each_slab([&](int64_t start) {
     if (group.is_wide()) {
       slab.load(group, x, start, present, kMasked<A>);
-      slab.exponentiate(maximum);
+      slab.template exponentiate<Out>(maximum);
     }
     group.for_each_pack(start, present, [&](int p, Place<Regular> place) {
       XFUSED_UNROLL
@@ -109,7 +111,7 @@ __global__ void __launch_bounds__(kMaxGroupThreads, Regular ? 2 : 1)
     if constexpr (recomputing) {
       const A factor = slab.raise(maximum, group.threads);
       products *= factor;
-      weights = weights * factor + slab.exponentiate(maximum);
+      weights = weights * factor + slab.template exponentiate<T>(maximum);
     }
     A sum = 0;
     XFUSED_UNROLL
@@ -126,7 +128,7 @@ __global__ void __launch_bounds__(kMaxGroupThreads, Regular ? 2 : 1)
   group.for_each_slab([&](int64_t start) {
     if (group.is_wide()) {
       fetch(start);
-      if constexpr (recomputing) slab.exponentiate(maximum);
+      if constexpr (recomputing) slab.template exponentiate<T>(maximum);
     }
     group.for_each_pack(start, present, [&](int p, Place<Regular> place) {
       auto dx = grad[p].values();

@@ -75,13 +75,17 @@ class Library:
     def register(self, device: str, *, override: bool = False) -> None:
         for module in pkgutil.iter_modules(planners.__path__):
             importlib.import_module(f"{planners.__name__}.{module.name}")
+        native: dict[type, list[torch.dtype]] = {}
         for op, (kernel_name, planner) in PLANNERS.items():
-            dtypes = [dtype for dtype in op.dtypes if (kernel_name, dtype) in self.functions]
+            dtypes = native[op] = [
+                each for each in op.dtypes if (kernel_name, each) in self.functions
+            ]
             kernel = registry.Kernel("native", prepare=functools.partial(self._prepare, planner))
             registry.add_kernel(op.name, device, dtypes, kernel, override=override)
         for op, function in TORCH_KERNELS.items():
             kernel = registry.Kernel("torch", run=function, differentiable=True)
-            registry.add_kernel(op.name, device, op.dtypes, kernel, override=override)
+            dtypes = [dtype for dtype in op.dtypes if dtype not in native.get(op, ())]
+            registry.add_kernel(op.name, device, dtypes, kernel, override=override)
 
     def _prepare(
         self, planner: Callable[..., None], call: Any, destinations: tuple[Tensor, ...]

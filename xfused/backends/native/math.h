@@ -13,13 +13,6 @@ constexpr bool kIsScalar = std::is_floating_point_v<V>;
 template <class V>
 constexpr bool kIsSingle = std::is_same_v<Lane<V>, float>;
 
-// Picks the x86 intrinsic for V's width and lane type.
-#if defined(__AVX512F__)
-#define XFUSED_X86(name, suffix) _mm512_##name##_##suffix
-#elif defined(__AVX2__)
-#define XFUSED_X86(name, suffix) _mm256_##name##_##suffix
-#endif
-
 // max(x, bound), and x if either is NaN.
 template <class V>
 XFUSED_INLINE V at_least(V x, Lane<V> bound) {
@@ -111,23 +104,35 @@ XFUSED_INLINE V exp(V x) {
 template <class V>
 constexpr double kQuickExpUnit = kIsSingle<V> ? 1.44269504088896340736 : 1;
 
-template <class V>
+// A subnormal result may become 0, unless `NonPositive` promises that x is at most 0, or NaN.
+template <bool NonPositive = false, class V>
 XFUSED_INLINE V quick_exp(V x) {
   if constexpr (!kIsSingle<V>) {
     return exp(x);
   } else if constexpr (kIsScalar<V>) {
     return exp2f(x);
   } else {
+    const auto of_fraction = [](V fraction, double scale) __attribute__((always_inline)) {
+      return polynomial(fraction, scale, scale * 0.693151295, scale * 0.240164444,
+                        scale * 0.0557999313, scale * 0.00901700463, scale * 0.00186714204);
+    };
 #if defined(__AVX512F__)
     // The fraction of an infinity is 0, and scaling rounds its exponent down by itself.
-    const V n = x, fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return _mm512_scalef_ps(
+        of_fraction(_mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC), 1), x);
 #else
-    x = at_least(at_most(x, 129), -152);
-    const V n = x - 0.5f + detail::kRounder<V> - detail::kRounder<V>, fraction = x - n;
+    // The power of 2 is made from its bits, which give 0 and infinity at the two ends.
+    constexpr int lift = NonPositive ? 32 : 0;
+    x = at_least(NonPositive ? x : at_most(x, 128), -127 - lift);
+#if defined(__AVX2__)
+    const V n = _mm256_floor_ps(x);
+#else
+    const V nearest = x + detail::kRounder<V> - detail::kRounder<V>,
+            n = nearest > x ? nearest - 1 : nearest;
 #endif
-    return detail::times_power_of_two(polynomial(fraction, 1, 0.693151295, 0.240164444,
-                                                 0.0557999313, 0.00901700463, 0.00186714204),
-                                      n);
+    const V power = bit_cast<V>(bit_cast<Bits<V>>(n + (detail::kRounder<V> + (127 + lift))) << 23);
+    return of_fraction(x - n, 1. / (int64_t{1} << lift)) * power;
+#endif
   }
 }
 

@@ -125,7 +125,7 @@ struct Normal {
 // The cdf is (1 + erf(x / sqrt 2)) / 2, without that form's cancellation in the lower tail.
 template <class V>
 XFUSED_INLINE Normal<V> standard_normal(V x) {
-  const V bell = quick_exp(x * Lane<V>(-0.5 * kQuickExpUnit<V>) * x);
+  const V bell = quick_exp<true>(x * Lane<V>(-0.5 * kQuickExpUnit<V>) * x);
   const V tail = detail::normal_tail(magnitude(x), bell);
   return {x < 0 ? tail : 1 - tail, bell * Lane<V>(0.39894228040143267794)};
 }

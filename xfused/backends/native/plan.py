@@ -50,7 +50,7 @@ def planner(*ops: type[Op], kernel: str) -> Callable[[F], F]:
 
 
 def torch_kernel(op: type[Op]) -> Callable[[F], F]:
-    """Serves `op` on CPU and CUDA with PyTorch's own kernel. The function takes the call."""
+    """Serves `op` with PyTorch's own kernel where it is not native. The function takes the call."""
 
     def register(function: F) -> F:
         TORCH_KERNELS[op] = function

@@ -1,8 +1,8 @@
 // The ways in which the row copy pairs tokens of its source with tokens of its target.
 //
 // A map has items() to place and checks() to make. `locate` stays inside the tensors whatever the
-// index values are, because CUDA checks while it copies. kKeepsOrder says that, once the checks pass,
-// consecutive items in one sequence keep their order on both sides.
+// index values are, because CUDA checks while it copies. kKeepsOrder says that, once the checks
+// pass, consecutive items in one sequence keep their order on both sides.
 #pragma once
 
 #include "native/indices.h"
@@ -118,13 +118,15 @@ struct PaddedSequences : Sequences {
   XFUSED_INLINE int64_t checks() const { return starts.size() + 2 * batches() + tokens(); }
   XFUSED_INLINE Fault check(int64_t i) const {
     if (const int64_t token = i - starts.size() - 2 * batches(); token >= 0) {
-      return misplaced(token == 0 || offsets[token - 1] <= offsets[token] || !is_real(token), token);
+      return misplaced(token == 0 || offsets[token - 1] <= offsets[token] || !is_real(token),
+                       token);
     }
     if (i < starts.size()) return Sequences::check(i);
     const int64_t batch = (i - starts.size()) / 2, first = starts[batch], end = starts[batch + 1];
     if (first < 0 || first >= end || end > tokens()) return {};
     const int64_t token = (i - starts.size()) % 2 ? end - 1 : first;
-    return misplaced(in_range(static_cast<uint64_t>(position(token)) - batch * padded, padded), token);
+    return misplaced(in_range(static_cast<uint64_t>(position(token)) - batch * padded, padded),
+                     token);
   }
 
  private:

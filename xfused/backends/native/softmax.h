@@ -18,6 +18,13 @@ constexpr A kMasked = -std::numeric_limits<A>::infinity();
 template <class T>
 constexpr bool kRecomputesSoftmax = sizeof(T) < sizeof(Compute<T>);
 
+// exp(x), for x of at most 0. `Coarse` says that the results will be rounded to 16 bits.
+template <bool Coarse, class V>
+XFUSED_INLINE V softmax_weight(V x) {
+  if constexpr (Coarse) return quick_exp<true>(x * Lane<V>(kQuickExpUnit<V>));
+  else return exp_of_nonpositive(x);
+}
+
 // `weight * scale` is the softmax, and `mean_grad` the gradient's mean under it.
 template <class V>
 XFUSED_INLINE V softmax_gradient(V weight, Lane<V> scale, V grad, Lane<V> mean_grad) {

@@ -1,6 +1,6 @@
 """Plans the launches around a row kernel: copies that make rows adjacent, and sums of partials."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from torch import Tensor
 from xfused.backends.native.folding import as_rows
 from xfused.backends.native.plan import Recorder
 from xfused.dtypes import compute_dtype
+
+LARGEST_UNCUT, PIECES = 1 << 16, 8
 
 
 def has_adjacent_rows(tensor: Tensor, dims: int) -> bool:
@@ -20,23 +22,58 @@ def copy(recorder: Recorder, out: Tensor, source: Tensor) -> Tensor:
     return out
 
 
-def adjacent_rows(
-    recorder: Recorder, outputs: Sequence[Tensor], inputs: Sequence[Tensor | None], dims: int
-) -> list[Tensor | None]:
-    """The inputs, with adjacent elements in their last `dims` dimensions.
+class Staging:
+    """Yields (outputs, inputs) with adjacent elements in the inputs' last `dims` dimensions.
 
-    One that needs a copy borrows an output while any is free, so the kernel must work in place.
+    An input that needs a copy borrows an output while one is free: the kernel must work in place.
+    The others need scratch memory, which stays small because the call is then cut into pieces.
+    Launch on each piece before taking the next.
     """
-    free = list(outputs)
 
-    def adjacent(tensor: Tensor | None) -> Tensor | None:
-        if tensor is None or has_adjacent_rows(tensor, dims):
-            return tensor
-        if free and free[0].dtype == tensor.dtype:
-            return copy(recorder, free.pop(0), tensor)
-        return copy(recorder, recorder.scratch(tensor.shape, tensor.dtype), tensor)
+    def __init__(
+        self,
+        recorder: Recorder,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor | None],
+        dims: int,
+        *,
+        along: int | None = None,  # the dimension to cut; by default the longest outer one
+        most: int = PIECES,
+        borrow: bool = True,
+    ) -> None:
+        self.recorder, self.outputs, self.inputs = recorder, outputs, inputs
+        self.borrowed: dict[int, int] = {}  # an input's position, to an output's
+        self.spilled: list[int] = []
+        for at, x in enumerate(inputs):
+            if x is None or has_adjacent_rows(x, dims):
+                continue
+            free = len(self.borrowed)
+            if borrow and free < len(outputs) and outputs[free].dtype == x.dtype:
+                self.borrowed[at] = free
+            else:
+                self.spilled.append(at)
+        first, self.along, self.count = outputs[0], 0, 1
+        if self.spilled and first.ndim > dims and first.numel() > LARGEST_UNCUT:
+            self.along = max(range(first.ndim - dims), key=first.size) if along is None else along
+            self.count = min(most, first.shape[self.along])
 
-    return [adjacent(tensor) for tensor in inputs]
+    def pieces(self, tensor: Tensor) -> Sequence[Tensor]:
+        """The first is the largest."""
+        return tensor.tensor_split(self.count, self.along) if self.count > 1 else [tensor]
+
+    def __iter__(self) -> Iterator[tuple[list[Tensor], list[Tensor | None]]]:
+        rooms: dict[int, Tensor] = {}
+        for piece in range(self.count):
+            outputs = [self.pieces(output)[piece] for output in self.outputs]
+            inputs = [None if x is None else self.pieces(x)[piece] for x in self.inputs]
+            for at, x in enumerate(inputs):
+                if x is not None and at in self.borrowed:
+                    inputs[at] = copy(self.recorder, outputs[self.borrowed[at]], x)
+                elif x is not None and at in self.spilled:
+                    if at not in rooms:
+                        rooms[at] = self.recorder.scratch([x.numel()], x.dtype)
+                    inputs[at] = copy(self.recorder, rooms[at][: x.numel()].view(x.shape), x)
+            yield outputs, inputs
 
 
 def flat_parameter(recorder: Recorder, tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -18,6 +18,9 @@ def mean_samples(draw: Draw) -> Iterator[Sample]:
     yield Sample("last dimension", x=draw(3, 4, 37) + 2, dim=-1)
     yield Sample("everything", x=draw(5, 301) + 2)
     yield Sample("two dimensions", x=draw(3, 4, 5) + 2, dim=[0, -1], keepdim=True)
+    yield Sample(
+        "short rows, transposed", x=(draw(5, 19, 3) + 2).transpose(0, 1), dim=2, keepdim=True
+    )
     yield Sample("scalar", x=draw(), dim=0, keepdim=True)
     yield Sample("nothing", x=draw(0, 3), dim=(0,))
 
@@ -109,7 +112,8 @@ CASES = [
         sqrt_samples,
         sqrt_bad_calls,
         sqrt_workloads,
-        backward_reads=("result",),
+        grad_ops=("sqrt_grad",),
+        backward_reads=("x",),
         multi_step=False,
     ),
     OpCases(

@@ -10,8 +10,8 @@ from torch import Tensor
 from xfused.backends.native.folding import as_rows
 from xfused.backends.native.plan import Recorder, planner
 from xfused.dtypes import INDICES, compute_dtype
-from xfused.ops import elementwise, gated
-from xfused.ops.activations import FORMULAS, Activation
+from xfused.ops import elementwise, gated, reductions
+from xfused.ops.activations import FORMULAS, NAMED, Activation
 
 OPERATORS = ("add", "sub", "mul", "div", "gate", "unary")  # Operator in elementwise.h
 SHORT_ROW, LONG_ROW = 128, 2048  # in elements
@@ -166,6 +166,16 @@ def plan_silu(recorder: Recorder, call: gated.Silu, out: Tensor) -> None:
 @planner(gated.SiluGrad, kernel="elementwise_grad")
 def plan_silu_grad(recorder: Recorder, call: gated.SiluGrad, out: Tensor) -> None:
     _backward(recorder, _formula("unary", call.activation), [call.grad, call.x, None, out, None])
+
+
+@planner(reductions.Sqrt, kernel="elementwise_grad")  # which, unlike "elementwise", has no integers
+def plan_sqrt(recorder: Recorder, call: reductions.Sqrt, out: Tensor) -> None:
+    _forward(recorder, _formula("unary", NAMED["sqrt"]), out, call.x, None)
+
+
+@planner(reductions.SqrtGrad, kernel="elementwise_grad")
+def plan_sqrt_grad(recorder: Recorder, call: reductions.SqrtGrad, out: Tensor) -> None:
+    _backward(recorder, _formula("unary", NAMED["sqrt"]), [call.grad, call.x, None, out, None])
 
 
 @planner(gated.Swiglu, gated.Geglu, kernel="elementwise")

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from xfused.backends.native.folding import as_rows
 from xfused.backends.native.plan import Recorder, planner
-from xfused.backends.native.staging import adjacent_rows, flat_parameter, sum_partials
+from xfused.backends.native.staging import Staging, flat_parameter, sum_partials
 from xfused.dtypes import compute_dtype
 from xfused.ops.norm import (
     FusedAddRmsNorm,
@@ -34,7 +34,10 @@ def _launch_norm(
     if present[0].numel() == 0:
         return
     dtype = present[0].dtype
-    rows = as_rows([outputs[0], *adjacent_rows(recorder, present, inputs, dims), outputs[1]], dims)
+    ((_, adjacent),) = Staging(
+        recorder, present, inputs, dims
+    )  # each input has an output to borrow
+    rows = as_rows([outputs[0], *adjacent, outputs[1]], dims)
     flat = [flat_parameter(recorder, parameter, dtype) for parameter in parameters]
     recorder.launch("row_norm", dtype, [*rows, *flat], *scalars)
 
@@ -74,18 +77,19 @@ def plan_norm_grad(recorder: Recorder, call: NormGrad, outputs: Sequence[Tensor]
     width = math.prod(call.row_shape)
     if width == 0:
         return
-    rows = out.numel() // width
+    rows, dtypes = out.numel() // width, (call.weight_dtype, call.bias_dtype)
     chunk_rows = _chunk_rows(rows, width, recorder.library.is_cuda)
-    shape, working = (math.ceil(rows / chunk_rows), width), compute_dtype(out.dtype)
-    partials = [
-        recorder.scratch(shape, working) if dtype else None
-        for dtype in (call.weight_dtype, call.bias_dtype)
-    ]
+    inputs = [call.x, call.grad, call.sum_grad] if rows else []
+    staging = Staging(recorder, [out], inputs, call.dims)
+    chunks = [math.ceil(piece.numel() // width / chunk_rows) for piece in staging.pieces(out)]
+    shape, working = (sum(chunks), width), compute_dtype(out.dtype)
+    partials = [recorder.scratch(shape, working) if dtype else None for dtype in dtypes]
     if rows:
-        inputs = adjacent_rows(recorder, [out], [call.x, call.grad, call.sum_grad], call.dims)
         weight = flat_parameter(recorder, call.weight, out.dtype)
-        tensors = [*as_rows([out, *inputs], call.dims), weight, *partials]
         scalars = call.centred, call.eps, call.weight_offset, chunk_rows
-        recorder.launch("row_norm_grad", out.dtype, tensors, *scalars)
+        for piece, (targets, adjacent) in enumerate(staging):
+            shares = [None if each is None else each.split(chunks)[piece] for each in partials]
+            tensors = [*as_rows([*targets, *adjacent], call.dims), weight, *shares]
+            recorder.launch("row_norm_grad", out.dtype, tensors, *scalars)
     for total, terms in zip(sums, [each for each in partials if each is not None], strict=True):
         sum_partials(recorder, total, terms)

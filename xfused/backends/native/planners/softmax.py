@@ -5,7 +5,7 @@ from torch import Tensor
 
 from xfused.backends.native.folding import as_rows
 from xfused.backends.native.plan import Recorder, planner
-from xfused.backends.native.staging import adjacent_rows
+from xfused.backends.native.staging import Staging
 from xfused.dtypes import HALVES
 from xfused.ops.normalisation import widened
 from xfused.ops.softmax import Softmax, SoftmaxGrad, is_one_pass
@@ -32,8 +32,8 @@ def _launch(recorder: Recorder, call: Softmax | SoftmaxGrad, out: Tensor, other:
     )
     if out.shape[-1] > 1 and out.stride(-1) > 1:
         raise Refusal("dim is not the last dimension", instead=other)
-    rows = as_rows([out, *adjacent_rows(recorder, [out], inputs, 1)], 1)
-    recorder.launch(call.name, call.main.dtype, rows)
+    for outputs, adjacent in Staging(recorder, [out], inputs, 1):
+        recorder.launch(call.name, call.main.dtype, as_rows([*outputs, *adjacent], 1))
 
 
 @planner(Softmax, kernel="softmax")

@@ -1,9 +1,9 @@
 from xfused import registry
 from xfused.backends.xla.lowerings import lower_as_decomposed
-from xfused.ops.reductions import BatchNorm, Mean, Sqrt
+from xfused.ops.reductions import BatchNorm, Mean, Sqrt, SqrtGrad
 from xfused.ops.softmax import Softmax, SoftmaxGrad
 
-lower_as_decomposed(Softmax, SoftmaxGrad, Mean, BatchNorm)
+lower_as_decomposed(Softmax, SoftmaxGrad, Mean, BatchNorm, SqrtGrad)
 registry.add_kernel(
     Sqrt.name, "xla", Sqrt.dtypes, registry.Kernel("xla", run=Sqrt.by_pytorch, differentiable=True)
 )
