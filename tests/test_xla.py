@@ -107,6 +107,17 @@ def test_a_device_without_bfloat16_gather_uses_float16_bits(target, monkeypatch)
         xfused.registry.forget_routes()
 
 
+def test_the_call_that_probes_the_device_is_staged_too(target):
+    from torch_xla import _XLAC
+
+    from xfused.backends.xla.lowerings import gather
+
+    gather.bfloat16_objection.cache_clear()
+    xfused.registry.forget_routes()
+    rows = xfused.c_embedding(EVERY_BFLOAT16.to("xla"), torch.arange(3).to("xla"))
+    assert "xfused::c_embedding" in _XLAC._get_xla_tensors_text([rows])
+
+
 def test_a_new_attribute_value_reuses_the_program(target):
     q = torch.ones(1, 3, 1, 4).to("xla")
     for base in (300.0, 700.0):

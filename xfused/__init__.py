@@ -37,7 +37,7 @@ from xfused.ops.rotary_tables import fused_get_rotary_embedding
 from xfused.ops.softmax import softmax
 from xfused.registry import MissingKernelError, coverage, disable_kernels, explain, strict
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "MissingKernelError",

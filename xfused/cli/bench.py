@@ -4,49 +4,20 @@ import argparse
 import importlib.util
 import itertools
 import json
-from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import torch
-from rich.console import Console
 
 from xfused import registry
 from xfused.bench import overhead, report
 from xfused.bench.measure import INTERFACES, PEERS, Measurement, measure
+from xfused.cli.common import list_of, output_file, positive, wide_console
 from xfused.cli.progress import with_progress
 from xfused.dtypes import FLOATS, as_dtype, dtype_name
 from xfused.testing import all_cases
 from xfused.testing.case import Draw
 
 DIRECTIONS = ("forward", "backward")
-
-
-def _list_of(
-    convert: Callable[[str], Any], choices: Collection[Any] = ()
-) -> Callable[[str], list[Any]]:
-    def parse(text: str) -> list[Any]:
-        values = [convert(item.strip().lower()) for item in text.split(",")]
-        for value in values:
-            if choices and value not in choices:
-                raise argparse.ArgumentTypeError(f"expected {', '.join(choices)}; got {value!r}")
-        return values
-
-    parse.__name__ = "comma-separated list"
-    return parse
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
-    return int(text)
-
-
-def _output_file(text: str) -> Path:
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"expected a file in a folder that exists, got {text!r}")
-    return path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,18 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     floats = list(map(dtype_name, FLOATS))
     add(
         "--dtype",
-        type=_list_of(str, floats),
+        type=list_of(str, floats),
         default="bfloat16,float32",
         help="default: %(default)s",
     )
-    add("--tokens", type=_list_of(_positive), default="1,128,4096", help="default: %(default)s")
+    add("--tokens", type=list_of(positive), default="1,128,4096", help="default: %(default)s")
     add(
         "--direction",
-        type=_list_of(str, DIRECTIONS),
+        type=list_of(str, DIRECTIONS),
         default=",".join(DIRECTIONS),
         help="backward times both passes; default: %(default)s",
     )
-    add("--peers", type=_list_of(str, PEERS), default=",".join(PEERS), help="default: %(default)s")
+    add("--peers", type=list_of(str, PEERS), default=",".join(PEERS), help="default: %(default)s")
     add(
         "--interface",
         type=str.lower,
@@ -78,9 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--overhead", action="store_true", help="time calls on 8 elements against torch.add instead"
     )
-    add("--threads", type=_positive, help="default: PyTorch's")
-    add("--json", type=_output_file, metavar="FILE", help="write every contender's time")
-    add("--plot", type=_output_file, metavar="FILE", help="draw speed against size")
+    add("--threads", type=positive, help="default: PyTorch's")
+    add("--json", type=output_file, metavar="FILE", help="write every contender's time")
+    add("--plot", type=output_file, metavar="FILE", help="draw speed against size")
 
 
 def sweep(
@@ -106,12 +77,6 @@ def sweep(
                     measure(cases, workload, device, dtype, count, direction, peers, interface)
                 )
     return [each for each in measurements if each is not None]
-
-
-def wide_console() -> Console:
-    """In a pipe or a file there is no edge to fold at."""
-    console = Console()
-    return console if console.is_terminal else Console(width=200)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ from rich.markup import escape
 from rich.table import Column, Table
 
 from xfused.bench import model as bench
-from xfused.cli.bench import _list_of, _output_file, _positive, wide_console
+from xfused.cli.common import list_of, output_file, positive, wide_console
 from xfused.cli.progress import with_progress
 from xfused.dtypes import FLOATS, as_dtype, dtype_name
 
@@ -26,13 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", type=str.lower, choices=["cpu", "cuda"], help="default: cuda if present")
     floats = list(map(dtype_name, FLOATS))
     add("--dtype", type=str.lower, choices=floats, default="bfloat16", help=default)
-    add("--phase", type=_list_of(str, bench.PHASES), default=",".join(bench.PHASES), help=default)
-    add("--batch", type=_positive, default=1, help=default)
-    add("--tokens", type=_positive, default=512, help=f"per sequence, or in the cache; {default}")
-    add("--layers", type=_positive, help="keep only this many, to shorten compiling")
+    add("--phase", type=list_of(str, bench.PHASES), default=",".join(bench.PHASES), help=default)
+    add("--batch", type=positive, default=1, help=default)
+    add("--tokens", type=positive, default=512, help=f"per sequence, or in the cache; {default}")
+    add("--layers", type=positive, help="keep only this many, to shorten compiling")
     add("--compile", action="store_true", help="give every contender to torch.compile")
-    add("--threads", type=_positive, help="default: PyTorch's")
-    add("--json", type=_output_file, metavar="FILE", help="write the settings and the figures")
+    add("--threads", type=positive, help="default: PyTorch's")
+    add("--json", type=output_file, metavar="FILE", help="write the settings and the figures")
 
 
 def as_table(title: str, measurements: list[bench.ModelMeasurement]) -> Table:

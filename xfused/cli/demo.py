@@ -7,7 +7,8 @@ from rich.table import Table
 from xfused import registry
 from xfused.bench.measure import OURS
 from xfused.cli import matrix
-from xfused.cli.bench import sweep, wide_console
+from xfused.cli.bench import sweep
+from xfused.cli.common import wide_console
 from xfused.dtypes import as_dtype
 from xfused.testing import all_cases
 

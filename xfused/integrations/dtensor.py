@@ -70,9 +70,8 @@ def _run(op: type[Op], args: Arguments, destinations: Arguments) -> Any:
 
     call = op(*coerce(op.name, op.parameters, args))
     given = call.tensors()
-    meshes = [
-        each.device_mesh for each in (*given.values(), *destinations) if _is_dtensor(type(each))
-    ]  # type: ignore[union-attr]
+    tensors: list[Any] = [*given.values(), *destinations]
+    meshes = [each.device_mesh for each in tensors if _is_dtensor(type(each))]
     mesh = meshes[0]
     if other := next((each for each in meshes if each != mesh), None):
         raise call.invalid(f"every DTensor on {mesh}", other)

@@ -1,4 +1,4 @@
-// How a CPU kernel reaches its activation: inlined for those that transformers use most, and
+// How a CPU kernel reaches its activation: inlined for those that models use most, and
 // through a pointer, once per batch, for the rest. That keeps the instances of each loop few.
 #pragma once
 
@@ -65,7 +65,8 @@ auto with_activator(const Formula<Working<T>>& formula, Choose&& choose) {
   } else {
     return with_activation(formula.kind, [&](auto constant) {
       constexpr Activation kind = decltype(constant)::value;
-      if constexpr (kind <= (kIsTuned<T> ? Activation::kGeluTanh : Activation::kRelu)) {
+      constexpr bool usual = kind <= Activation::kGeluTanh || kind >= Activation::kSigmoid;
+      if constexpr (kIsTuned<T> ? usual : kind <= Activation::kRelu) {
         return choose(InlineActivator<kind, Backward, kIsCoarse<T>, A>(formula));
       } else {
         return choose(IndirectActivator<Backward, kIsCoarse<T>, A>(formula));

@@ -165,10 +165,23 @@ XFUSED_INLINE V reciprocal(V x) {
   return 1 / x;
 }
 
-// Within 3 ulp. `Coarse` trades the last of them for speed.
-template <bool Coarse, class V>
-XFUSED_INLINE V hyperbolic_tangent(V x) {
-  const V size = magnitude(x), x2 = x * x;
+namespace detail {
+
+// tanh(size) as m / (m + 2), with m = e^(2 size) - 1. It is 1 well before the bound.
+template <class V>
+XFUSED_INLINE V coarse_tanh(V size) {
+  constexpr float biased = kRounder<V> + 127;
+  const V t = at_most(size, 10) * float(2 * kQuickExpUnit<V>), rounded = t + biased;
+  const V fraction = t - (rounded - biased), power = bit_cast<V>(bit_cast<Bits<V>>(rounded) << 23);
+  const V growth = fraction * polynomial(fraction, 0.693147182, 0.240226507, 0.0555035695,
+                                         0.00961808302, 0.00133908633, 0.000154531634);
+  const V m = mul_add(power, growth, power - 1);
+  return m / (m + 2);
+}
+
+template <class V>
+XFUSED_INLINE V fine_tanh(V size) {
+  const V x2 = size * size;
   V series;
   if constexpr (kIsSingle<V>) {
     series = polynomial(x2, -0.333332954, 0.133323446, -0.0538798024, 0.0214866566, -0.00794610485,
@@ -180,11 +193,20 @@ XFUSED_INLINE V hyperbolic_tangent(V x) {
                         9.257116129556769e-05, -3.12011014257974e-05, 6.485163482793113e-06);
   }
   const V small = mul_add(size * x2, series, size);
-  const V growth = Coarse ? quick_exp(size * Lane<V>(2 * kQuickExpUnit<V>)) : exp(size + size);
-  const V large = 1 - 2 * reciprocal(growth + 1);
-  const Bits<V> sign = bit_cast<Bits<V>>(x) ^ bit_cast<Bits<V>>(size);
-  return bit_cast<V>(bit_cast<Bits<V>>(size < Lane<V>(kIsSingle<V> ? 1 : 0.625) ? small : large) |
-                     sign);
+  const V large = 1 - 2 * reciprocal(exp(size + size) + 1);
+  return size < Lane<V>(kIsSingle<V> ? 1 : 0.625) ? small : large;
+}
+
+}  // namespace detail
+
+// Within 3 ulp. `Coarse`, for float only, trades about one more for speed.
+template <bool Coarse, class V>
+XFUSED_INLINE V hyperbolic_tangent(V x) {
+  const V size = magnitude(x);
+  V value;
+  if constexpr (Coarse) value = detail::coarse_tanh(size);
+  else value = detail::fine_tanh(size);
+  return bit_cast<V>(bit_cast<Bits<V>>(value) | (bit_cast<Bits<V>>(x) ^ bit_cast<Bits<V>>(size)));
 }
 
 }  // namespace xfused

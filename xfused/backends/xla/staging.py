@@ -22,11 +22,15 @@ def _leaves_the_device(call: Op, run: Runner) -> bool:
         count: int = (metrics.metric_data("TransferFromDeviceTime") or (0,))[0]
         return count
 
-    before = transfers()
-    with torch.no_grad():
-        spared = {name: x.clone() for name, x in call.tensors().items() if name in call.mutates}
-        run(dataclasses.replace(call, **spared).arguments())  # type: ignore[type-var]
-    return transfers() != before
+    def transfers_once() -> bool:
+        before = transfers()
+        with torch.no_grad():
+            spared = {name: x.clone() for name, x in call.tensors().items() if name in call.mutates}
+            run(dataclasses.replace(call, **spared).arguments())  # type: ignore[type-var]
+        return transfers() != before
+
+    # The first call in a process may only be probing the device's bfloat16 gather.
+    return transfers_once() and transfers_once()
 
 
 def stage(call: Op, run: Runner) -> Runner:
