@@ -11,7 +11,7 @@ out=${OUT:-build/gpu-check}
 mkdir -p "$out"
 export PYTHONPATH=$PWD:$PWD/build/wheels PATH=$PWD/build/wheels/bin:$PATH
 chosen=" $* " status=0
-workers=$(($(getconf _NPROCESSORS_ONLN) / 2))
+workers=$(($(getconf _NPROCESSORS_ONLN) * 3 / 4))
 
 # step NAME SECONDS COMMAND...
 step() {
@@ -35,7 +35,7 @@ BUILD_FOLDER=build/gpu scripts/build.sh -DXFUSED_CUDA=ON -DCMAKE_CUDA_ARCHITECTU
 # Checks share the GPU; benchmarks have it to themselves.
 pytest=("$python" -m pytest -q --device cuda)
 checks=()
-step tests 200 "${pytest[@]}" -n "$workers" & checks+=($!)
+step tests 200 "${pytest[@]}" -n "$workers" --dist worksteal & checks+=($!)
 step huge 200 "${pytest[@]}" -m huge & checks+=($!)
 step verify 200 "$python" -m xfused coverage --verify & checks+=($!)
 for tool in memcheck racecheck; do
@@ -43,7 +43,7 @@ for tool in memcheck racecheck; do
     # Without the caching allocator every tensor is an allocation of its own, so overruns show.
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 step $tool 200 compute-sanitizer --tool $tool \
       --error-exitcode 1 --kernel-name kns=xfused "${pytest[@]}" \
-      -k 'bfloat16 and (test_kernel or test_backward_kernel)' & checks+=($!)
+      -k 'bfloat16 and (test_kernel or test_backward_kernel) or path_of_their_own' & checks+=($!)
   else
     echo "== $tool: NOT RUN, because compute-sanitizer is not on PATH"
   fi

@@ -153,6 +153,18 @@ def test_a_result_does_not_depend_on_its_position(any_target, function, dtype):
         assert same_bits(function(gate[part], up[part]), whole[part])
 
 
+@pytest.mark.only_on("cuda", "cuda-emulated")
+def test_a_call_so_large_that_threads_take_several_turns(target):
+    packed = torch.randn(1300, 2 * 3420, generator=torch.Generator().manual_seed(0))
+
+    def with_gradient(x):
+        leaf = x.to(target.device).requires_grad_()
+        out = xfused.swiglu(leaf)
+        return out[-3:], torch.autograd.grad(out, leaf, out.detach())[0][-3:]
+
+    assert all(map(same_bits, with_gradient(packed), with_gradient(packed[-3:].clone())))
+
+
 def test_a_misaligned_second_half(target):
     packed = torch.cat([torch.ones(2, 3420), torch.full((2, 3420), 2)], 1).bfloat16()
     result = xfused.swiglu(packed.to(target.device)).cpu()

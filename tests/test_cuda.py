@@ -5,8 +5,10 @@ import torch
 
 from tests.params import each_sample, first_sample
 from tests.processes import run_python
-from xfused.testing.case import tensors_in
+from xfused.testing import all_cases
+from xfused.testing.case import Draw, tensors_in
 from xfused.testing.verify import (
+    check_gradients,
     check_values,
     differentiable_inputs,
     forward_for_backward,
@@ -36,6 +38,16 @@ def filled_late(function, run):
         return run(lambda: function(**arguments), fill)
 
     return call
+
+
+@pytest.mark.parametrize("op", sorted(all_cases()))
+def test_calls_that_fill_the_gpu(target, op):
+    cases, dtype = all_cases()[op], torch.bfloat16
+    for workload in cases.workloads(Draw(dtype), 2600):
+        sample = workload.sample.to("cuda")
+        if names := differentiable_inputs(cases, sample, cases.decomposed_gradients):
+            check_gradients(cases, sample, dtype, names)
+        check_values(cases, sample, dtype)
 
 
 @first_sample([torch.bfloat16], where=needs_no_sync)

@@ -64,7 +64,7 @@ def test_long_sums(target, op, rows, width):
 @on_kernels
 @each_row_op
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("width", [64, 128, 2056, 16392])
+@pytest.mark.parametrize("width", [64, 128, 132, 2052, 2056, 16388, 16392])
 def test_widths_with_a_path_of_their_own(any_target, op, dtype, width):
     rows = 19 if width <= 128 else 2
     check(op, dtype, row_sample(op, dtype, rows, width).to(any_target.device))
@@ -87,7 +87,8 @@ def test_outputs_that_bypass_the_cache(op, width):
         assert all(same_bits(a[rows], b) for a, b in zip(whole, run(rows), strict=True))
 
 
-def test_softmax_of_a_row_too_wide_to_keep():
+@pytest.mark.only_on("cpu", "cuda", "cuda-emulated")
+def test_softmax_of_a_row_too_wide_to_keep(target):
     check("softmax", torch.bfloat16, row_sample("softmax", torch.bfloat16, 1, 2**20 + 5))
 
 
@@ -221,6 +222,12 @@ def test_batch_norm_rounds_a_strided_gradient_once(layout):
     for training in False, True:
         sample.arguments["training"] = training
         check_gradients(cases, sample, dtype, ["x", "weight", "bias"], arrange=every_other)
+
+
+def test_batch_norm_gives_a_lone_bias_its_gradient(device):
+    x, bias = torch.arange(6.0).view(3, 2).to(device), torch.zeros(2).to(device).requires_grad_()
+    xfused.batch_norm(x.half(), x[0], x[1], bias=bias).sum().backward()
+    assert bias.grad.tolist() == [3, 3]
 
 
 def test_sqrt_of_special_values(device):

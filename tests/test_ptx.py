@@ -9,7 +9,7 @@ from xfused.backends.native.library import library_path
 
 WIDE = r"\.global(?:\.\w+)*?\.(?:v4\.[bfu]32|v2\.[bfu]64)\b"
 # These move a few numbers per token or per column, or gather elements that are not adjacent.
-NARROW_BY_DESIGN = {"count", "place", "grouping", "sum_runs", "sum_splits", "stage"}
+NARROW_BY_DESIGN = {"count", "place", "grouping", "sum_runs", "stage"}
 
 
 @pytest.fixture(scope="module")

@@ -60,6 +60,10 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 
 void __syncthreads();
 
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<__uint128_t>(a) * b >> 64; }
+
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+
 inline void __stwb(uint4* address, uint4 value) { *address = value; }
 
 template <class T>

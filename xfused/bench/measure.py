@@ -12,7 +12,14 @@ from torch import Tensor
 from xfused import registry
 from xfused.bench.memory import peak_bytes
 from xfused.bench.onnx_peer import onnx_runtime_time
-from xfused.bench.timing import Thunk, as_step, graph_replay_time, in_rotation, race
+from xfused.bench.timing import (
+    Thunk,
+    as_step,
+    can_be_captured,
+    graph_replay_times,
+    in_rotation,
+    race,
+)
 from xfused.dtypes import dtype_name
 from xfused.integrations.arrays import as_array
 from xfused.testing.case import OpCases, Sample, Workload, tensors_in
@@ -22,6 +29,7 @@ PEERS = ("eager", "compile", "onnx", "liger")
 INTERFACES = ("eager", "compile", "numpy")
 OURS, FLOOR = "xfused", "copy"
 TARGET_SPEED_UP, TARGET_OVER_FLOOR = 2.0, 1.25
+CUDA_SMALL_TOKENS, CUDA_SHARE_OF_FLOOR = 256, 0.9
 ROTATED_BYTES, MAX_COPIES = 256 << 20, 16  # on CUDA, so that L2 is not what is measured
 
 
@@ -63,6 +71,12 @@ class Measurement:
     def meets_target(self) -> bool:
         if self.device == "xla":
             return self.speed_up >= 1
+        if self.device == "cuda" and self.tokens <= CUDA_SMALL_TOKENS:
+            return self.speed_up >= TARGET_SPEED_UP
+        if self.device == "cuda":  # by the kernels' times, which a slow host would hide
+            times = self.kernel_microseconds or self.microseconds
+            fastest = min(time for name, time in times.items() if name != FLOOR)
+            return times[OURS] == fastest and times[FLOOR] >= CUDA_SHARE_OF_FLOOR * times[OURS]
         return self.speed_up >= TARGET_SPEED_UP or self.over_floor <= TARGET_OVER_FLOOR
 
 
@@ -130,6 +144,8 @@ def _copy_thunk(total_bytes: int, device: str) -> Thunk:
     source = torch.rand(max(total_bytes // 8, 1)).to(device)
     if device == "xla":  # it has no buffers to copy into, and would drop a plain copy
         return source.neg
+    if device == "cuda":  # its memcpy is several times slower at some sizes; a kernel never is
+        return functools.partial(torch.neg, source, out=torch.zeros_like(source))
     return functools.partial(torch.zeros_like(source).copy_, source)
 
 
@@ -182,8 +198,7 @@ def measure(
             name: peak_bytes(functools.partial(thunks.__getitem__, name), device)
             for name in measured
         }
-    if device == "cuda" and not backward:
-        measurement.kernel_microseconds = {
-            name: graph_replay_time(thunk) for name, thunk in thunks.items()
-        }
+    if device == "cuda" and can_be_captured(thunks[OURS]):
+        capturable = {name: thunk for name, thunk in thunks.items() if can_be_captured(thunk)}
+        measurement.kernel_microseconds = graph_replay_times(capturable, max(copies, 4))
     return measurement

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -64,10 +65,29 @@ def in_rotation(thunks: Sequence[Thunk]) -> Thunk:
     return lambda: next(turns)()
 
 
-def graph_replay_time(thunk: Thunk, calls: int = 16) -> float:
-    """CUDA kernel time, without the host's share."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(calls):
+def can_be_captured(thunk: Thunk) -> bool:
+    """A CUDA graph cannot hold a call that waits for the device."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the debug mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        try:
             thunk()
-    return race({"replay": graph.replay}, "cuda")["replay"] / calls
+        except RuntimeError:
+            return False
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return True
+
+
+def graph_replay_times(contenders: Mapping[str, Thunk], calls: int) -> dict[str, float]:
+    """CUDA kernel time, without the host's share."""
+    graphs = {name: torch.cuda.CUDAGraph() for name in contenders}
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for name, thunk in contenders.items():
+            torch.cuda.synchronize()
+            graphs[name].capture_begin()  # torch.cuda.graph would also collect garbage each time
+            for _ in range(calls):
+                thunk()
+            graphs[name].capture_end()
+    times = race({name: graph.replay for name, graph in graphs.items()}, "cuda")
+    return {name: time / calls for name, time in times.items()}

@@ -84,11 +84,7 @@ inline int64_t weighted_bytes(Activation kind, int64_t bytes) {
 template <class T, int K>
 int64_t bytes_moved(const Rows<K>& rows) {
   int streams = 0;
-  for (int k = 0; k < K; ++k) {
-    bool broadcast = rows.step[k] == 0;
-    for (int dim = 0; dim < rows.outer_rank; ++dim) broadcast |= rows.stride[dim][k] == 0;
-    streams += !broadcast;
-  }
+  for (int k = 0; k < K; ++k) streams += !rows.repeats(k);
   return streams * sizeof(T) * rows.count * rows.width;
 }
 

@@ -111,41 +111,7 @@ void elementwise_grad(Arguments& in) {
                [&](int64_t begin, int64_t end) { run(args, streaming, begin, end); });
 }
 
-// T is the type of the result, and A that of the partial sums.
-template <class T, class A>
-void sum_split_range(const SumSplitsArgs& args, int64_t begin, int64_t end) {
-  constexpr int block = 256;
-  for (; begin < end; begin += block) {
-    const int count = static_cast<int>(lesser<int64_t>(block, end - begin));
-    Vec<double> sums[block / kLanes<double>] = {};
-    using Terms = Vector<A, kLanes<double>>;
-    for (int64_t split = 0; split < args.partials.shape[0]; ++split) {
-      const Span<const A> terms{args.partials.at<A>(split, begin)};
-      for_each_vector<double>(count, true, [&](auto lanes) XFUSED_LAMBDA {
-        sums[lanes.at / kLanes<double>] +=
-            __builtin_convertvector(load_stored<Terms>(terms, lanes), Vec<double>);
-      });
-    }
-    Compute<T> rounded[block];
-    for (int at = 0; at < block; ++at) rounded[at] = sums[at / kLanes<double>][at % kLanes<double>];
-    for_each_vector<Compute<T>>(count, true, [&](auto lanes) XFUSED_LAMBDA {
-      store(Span<T>{args.out.at<T>(begin)}, lanes, load(Span<Compute<T>>{rounded}, lanes));
-    });
-  }
-}
-
-template <class T>
-void sum_splits(Arguments& in) {
-  const SumSplitsArgs args(in);
-  const auto run = args.partials.dtype == DType::kFloat32 ? sum_split_range<T, float>
-                                                          : sum_split_range<T, double>;
-  const int64_t count = args.out.shape[0], bytes = sizeof(float) * args.partials.shape[0] * count;
-  parallel_for(threads_for(in.launch, bytes), count,
-               [&](int64_t begin, int64_t end) { run(args, begin, end); });
-}
-
 XFUSED_REGISTER_KERNEL(elementwise_grad, XFUSED_FLOATS);
-XFUSED_REGISTER_KERNEL(sum_splits, XFUSED_FLOATS);
 
 }  // namespace
 }  // namespace xfused::pointwise

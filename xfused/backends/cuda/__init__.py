@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from xfused.backends.native.library import Library, library_path
 from xfused.registry import Refusal
@@ -12,6 +13,13 @@ from xfused.registry import Refusal
 
 class CudaLibrary(Library):
     is_cuda = True
+
+    def allocator(self, like: Tensor, device: torch.device) -> Callable[[], Tensor]:
+        if torch.cuda.device_count() > 1:
+            return super().allocator(like, device)
+        # What Inductor's code calls. It takes half the time, but knows only the current device.
+        empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+        return functools.partial(empty, tuple(like.shape), like.stride(), like.dtype)
 
     def stream(self, device: torch.device) -> Callable[[], int] | None:
         return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)

@@ -11,7 +11,7 @@ template <class W, int N>
 __global__ void __launch_bounds__(kBlockThreads)
     lookup_kernel(const __grid_constant__ EmbeddingArgs args, const int64_t threads_per_row) {
   const int64_t width = args.weight.shape[1], spacing = threads_per_row * N;
-  for_each_item(args.rows.count * threads_per_row, [&](int64_t item) {
+  for_own_item(args.rows.count * threads_per_row, [&](int64_t item) {
     const int64_t first = take_digit(item, threads_per_row) * N;
     const auto at = args.rows.offsets(item);
     const int64_t id = args.id(at);
@@ -74,7 +74,7 @@ enum class Pass { kClear, kCount, kReserve, kPlace };
 __global__ void __launch_bounds__(kBlockThreads)
     grouping_kernel(const __grid_constant__ GroupedArgs args, const Pass pass,
                     const int64_t items) {
-  for_each_item(items, [&](int64_t item) {
+  for_own_item(items, [&](int64_t item) {
     if (pass == Pass::kClear) {
       args.ends[item] = 0;
       if (item < args.shard.rows) args.counts[item] = 0;
@@ -114,13 +114,14 @@ XFUSED_DEVICE void accumulate(Pack<A, N>& sum, int64_t begin, int64_t end, Load&
 
 // A thread sums one pack of columns: of a chunk if `chunks`, and otherwise of an output row.
 template <class T, int N>
-__global__ void __launch_bounds__(kBlockThreads)
-    sum_kernel(const __grid_constant__ GroupedArgs args, const bool chunks, const int64_t items) {
+__global__ void __launch_bounds__(kBlockThreads, sizeof(T) == 2 ? 6 : 8)
+    sum_kernel(const __grid_constant__ GroupedArgs args, const bool chunks, const int64_t items,
+               const Radix packs) {
   using A = Compute<T>;
   const Rows<2>& pieces = args.pieces;
   const int64_t size = args.chunk_terms;
-  for_each_item(items, [&](int64_t item) {
-    const int64_t column = take_digit(item, pieces.width / N) * N;
+  for_own_item(items, [&](int64_t item) {
+    const int64_t column = take_digit(item, packs) * N;
     const int64_t piece = pieces.count == 1 ? 0 : take_digit(item, pieces.count);
     const auto at = pieces.offsets(piece);
     const T* grad = pieces.at<T>(GroupedArgs::kGrad, at) + column * pieces.step[GroupedArgs::kGrad];
@@ -170,7 +171,8 @@ void sum_into_rows(Arguments& in) {
     constexpr int n = decltype(size)::value;
     const auto sum = [&](bool chunks, int64_t count) {
       const int64_t items = count * args.pieces.count * (args.pieces.width / n);
-      launch_items(in.launch, sum_kernel<T, n>, items, args, chunks, items);
+      launch_items(in.launch, sum_kernel<T, n>, items, args, chunks, items,
+                   Radix(args.pieces.width / n));
     };
     sum(true, args.chunk_sums.shape[0]);
     sum(false, rows);

@@ -27,19 +27,20 @@ inline void check_cuda(cudaError_t error) {
 }
 
 // Launches on the caller's stream. Nothing here allocates or waits, so graph capture is safe.
-// `blocks` is capped at the grid's limit: kernels loop in steps of the grid.
 template <class... Parameters, class... Values>
 void launch_kernel(const Launch& launch, void (*kernel)(Parameters...), int64_t blocks,
                    dim3 threads, const Values&... values) {
   if (blocks == 0) return;
+  if (blocks > kMaxBlocks)
+    fail(Status::kRuntimeError, "expected fewer than 2^31 blocks, got %" PRId64, blocks);
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(lesser(blocks, kMaxBlocks)));
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = threads;
   config.stream = static_cast<cudaStream_t>(launch.stream);
   check_cuda(cudaLaunchKernelEx(&config, kernel, values...));
 }
 
-// Launches a thread per item, for a kernel that calls for_each_item.
+// Launches a thread per item, for a kernel that calls for_own_item. A grid has room for 2^38.
 template <class... Parameters, class... Values>
 void launch_items(const Launch& launch, void (*kernel)(Parameters...), int64_t items,
                   const Values&... values) {
@@ -47,12 +48,9 @@ void launch_items(const Launch& launch, void (*kernel)(Parameters...), int64_t i
 }
 
 template <class Body>
-XFUSED_DEVICE void for_each_item(int64_t items, Body&& body) {
-  const int64_t step = int64_t{gridDim.x} * kBlockThreads;
-  for (int64_t item = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x; item < items;
-       item += step) {
-    body(item);
-  }
+XFUSED_DEVICE void for_own_item(int64_t items, Body&& body) {
+  const int64_t item = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x;
+  if (item < items) body(item);
 }
 
 // Returns number % size, and leaves number / size behind.
@@ -61,6 +59,22 @@ XFUSED_DEVICE int64_t take_digit(int64_t& number, int64_t size) {
   const int64_t digit = number - above * size;
   number = above;
   return digit;
+}
+
+// A size that the host knows. Multiplying by its inverse takes half the instructions of a division.
+struct Radix {
+  int64_t size;
+  uint64_t inverse;
+
+  Radix() = default;
+  explicit Radix(int64_t size) : size(size), inverse(size ? ~uint64_t{0} / size : 0) {}
+};
+
+XFUSED_DEVICE int64_t take_digit(int64_t& number, const Radix& radix) {
+  const int64_t above = __umul64hi(number, radix.inverse), digit = number - above * radix.size;
+  const bool is_short = digit >= radix.size;  // the estimate is at most 1 too small
+  number = above + is_short;
+  return is_short ? digit - radix.size : digit;
 }
 
 // Fails a device assertion, as PyTorch's indexing does. Skip the access if this returns false.

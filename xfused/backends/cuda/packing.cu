@@ -55,9 +55,9 @@ XFUSED_DEVICE int for_each_token(const PackingArgs& args, const Chunks& chunks, 
   return first;
 }
 
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kRoomyBlocks)
     count_kernel(const __grid_constant__ PackingArgs args, const Chunks chunks) {
-  for_each_item(chunks.count * kWarpSize, [&](int64_t item) {
+  for_own_item(chunks.count * kWarpSize, [&](int64_t item) {
     int64_t batch = item / kWarpSize;
     const int64_t part = take_digit(batch, chunks.per_sequence);
     assert(!args.lengths || !check_length(args.lengths[batch], args.padded()));
@@ -81,7 +81,7 @@ __global__ void sum_kernel(const __grid_constant__ PackingArgs args, const Chunk
 template <class W>
 __global__ void __launch_bounds__(kBlockThreads, kRoomyBlocks)
     place_kernel(const __grid_constant__ PackingArgs args, const Chunks chunks) {
-  for_each_item(chunks.count * kWarpSize, [&](int64_t item) {
+  for_own_item(chunks.count * kWarpSize, [&](int64_t item) {
     const int64_t chunk = item / kWarpSize;
     int64_t batch = chunk;
     const int64_t part = take_digit(batch, chunks.per_sequence);
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kBlockThreads, kRoomyBlocks)
       if (token < args.tokens()) args.place<W>(token, batch, column, start);
     });
   });
-  for_each_item(args.tokens(), [&](int64_t token) {
+  for_own_item(args.tokens(), [&](int64_t token) {
     if (token >= chunks.start(chunks.count)) args.set_token(token, W{}, 0, 0);
   });
 }

@@ -10,61 +10,57 @@ constexpr int kHeadsPerThread = 4;
 // An item is (batch, token, group of heads, pack of pairs). Groups run through q, then k, then v.
 struct RopeItems {
   int64_t count;
-  int64_t packs;
+  Radix packs, groups, tokens;
   int64_t first_group[RopeArgs::kInputs + 1];
 };
 
 template <class T, int N, bool Interleaved>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kRoomyBlocks)
     rope_kernel(const __grid_constant__ RopeArgs args, const __grid_constant__ RopeItems items,
                 const DefaultFrequencies defaults) {
   using A = Compute<T>;
   const Angles& angles = args.angles;
-  for_each_item(items.count, [&](int64_t item) {
+  for_own_item(items.count, [&](int64_t item) {
     const int64_t pair = take_digit(item, items.packs) * N;
-    const int64_t group = take_digit(item, items.first_group[RopeArgs::kInputs]);
-    const int64_t token = take_digit(item, args.tokens()), batch = item;
+    const int64_t group = take_digit(item, items.groups);
+    const int64_t token = take_digit(item, items.tokens), batch = item;
     const int input = (group >= items.first_group[1]) + (group >= items.first_group[2]);
     const View<4>&x = args.x[input], &y = args.y[input];
     const int64_t head = (group - items.first_group[input]) * kHeadsPerThread;
     const int heads = lesser<int64_t>(kHeadsPerThread, x.shape[2] - head);
     const Pair<int64_t> columns = columns_of<Interleaved, N>(pair, angles.pairs);
 
+    const T* const source = x.at<T>(batch, token, head);
+    T* const target = y.at<T>(batch, token, head);
+    const int64_t x_head = x.stride[2], x_step = N == 1 ? x.stride[3] : 1;
+    const int64_t y_head = y.stride[2], y_step = N == 1 ? y.stride[3] : 1;
+
     // The data is requested first, to arrive while the angles are fetched or computed.
-    Pair<Pack<T, N>> loaded[kHeadsPerThread];
-    XFUSED_UNROLL
-    for (int i = 0; i < kHeadsPerThread; ++i) {
-      if (i >= heads) continue;
-      loaded[i] = {load_pack<N>(x.at<T>(batch, token, head + i, columns.first)),
-                   load_pack<N>(x.at<T>(batch, token, head + i, columns.second))};
-    }
     const int64_t position = angles.position(batch, token);
+    Pair<Access<T, N>> loaded[kHeadsPerThread];
+    for_each_head<kHeadsPerThread>(heads, [&](int i) {
+      loaded[i] = {load_raw<T, N>(source + i * x_head + columns.first * x_step),
+                   load_raw<T, N>(source + i * x_head + columns.second * x_step)};
+    });
     if (angles.cos && !assert_in_range(position, angles.cos.shape[1])) return;
     auto rotations = make_rotations<A, N, Interleaved>(angles, defaults, batch, position, pair);
-    if (args.transposed) {
-      XFUSED_UNROLL
-      for (int i = 0; i < N; ++i) rotations[i] = rotations[i].transposed();
-    }
-    XFUSED_UNROLL
-    for (int i = 0; i < kHeadsPerThread; ++i) {
-      if (i >= heads) continue;
-      Pair<Pack<A, N>> wide{widen(loaded[i].first), widen(loaded[i].second)};
+    if (args.transposed) transpose(rotations);
+    for_each_head<kHeadsPerThread>(heads, [&](int i) {
+      Pair<Pack<A, N>> wide{opened<T, N>(loaded[i].first), opened<T, N>(loaded[i].second)};
       rotate<Interleaved>(rotations, wide);
-      store_pack(y.at<T>(batch, token, head + i, columns.first), narrow<T>(wide.first));
-      store_pack(y.at<T>(batch, token, head + i, columns.second), narrow<T>(wide.second));
-    }
+      store_pack(target + i * y_head + columns.first * y_step, narrow<T>(wide.first));
+      store_pack(target + i * y_head + columns.second * y_step, narrow<T>(wide.second));
+    });
 
     if (x.data == y.data) return;
+    XFUSED_ROLLED
     for (int64_t column = 2 * angles.pairs + pair; column < x.shape[3]; column += angles.pairs) {
-      Pack<T, N> kept[kHeadsPerThread];
-      XFUSED_UNROLL
-      for (int i = 0; i < kHeadsPerThread; ++i) {
-        if (i < heads) kept[i] = load_pack<N>(x.at<T>(batch, token, head + i, column));
-      }
-      XFUSED_UNROLL
-      for (int i = 0; i < kHeadsPerThread; ++i) {
-        if (i < heads) store_pack(y.at<T>(batch, token, head + i, column), kept[i]);
-      }
+      Access<T, N> kept[kHeadsPerThread];
+      for_each_head<kHeadsPerThread>(
+          heads, [&](int i) { kept[i] = load_raw<T, N>(source + i * x_head + column * x_step); });
+      for_each_head<kHeadsPerThread>(heads, [&](int i) {
+        store_pack(target + i * y_head + column * y_step, bit_cast<Pack<T, N>>(kept[i]));
+      });
     }
   });
 }
@@ -82,9 +78,9 @@ void rope(Arguments& in) {
   if (items.first_group[RopeArgs::kInputs] == 0) items.first_group[RopeArgs::kInputs] = 1;
   with_pack_size<T>(fit, [&](auto size) {
     constexpr int n = decltype(size)::value;
-    items.packs = args.angles.pairs / n;
-    items.count =
-        args.batches() * args.tokens() * items.first_group[RopeArgs::kInputs] * items.packs;
+    items.packs = Radix(args.angles.pairs / n);
+    items.groups = Radix(items.first_group[RopeArgs::kInputs]), items.tokens = Radix(args.tokens());
+    items.count = args.batches() * args.tokens() * items.groups.size * items.packs.size;
     const auto kernel =
         args.angles.interleaved ? rope_kernel<T, n, true> : rope_kernel<T, n, false>;
     launch_items(in.launch, kernel, items.count, args, items,
@@ -98,7 +94,7 @@ __global__ void __launch_bounds__(kBlockThreads)
                          const DefaultFrequencies defaults) {
   using A = Compute<T>;
   const int64_t pairs = args.rows.width / 2;
-  for_each_item(args.rows.count * (pairs / N), [&](int64_t item) {
+  for_own_item(args.rows.count * (pairs / N), [&](int64_t item) {
     const int64_t pair = take_digit(item, pairs / N) * N;
     const auto at = args.rows.offsets(item);
     const int64_t position = args.position(at);

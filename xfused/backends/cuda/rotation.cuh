@@ -6,6 +6,15 @@
 
 namespace xfused {
 
+// Calls body(i) for i below `count`, unrolled.
+template <int Most, class Body>
+XFUSED_DEVICE void for_each_head(int count, Body&& body) {
+  XFUSED_UNROLL
+  for (int i = 0; i < Most; ++i) {
+    if (i < count) body(i);
+  }
+}
+
 // The columns where the two packs that hold N pairs start.
 template <bool Interleaved, int N>
 XFUSED_DEVICE Pair<int64_t> columns_of(int64_t pair, int64_t pairs) {
@@ -70,23 +79,45 @@ XFUSED_DEVICE Pack<Rotation<A>, N> make_rotations(const Angles& angles,
       rotations[i] = Rotation<A>::by(angle_at<A>(position, frequencies[i]));
     return rotations;
   }
-  const auto read = [&](const View<3>& table, int64_t column) {
-    return load_pack_as<A, N>(table.data, table.dtype, table.offset(batch, position, column));
+  const Pair<int64_t> columns = angles.column_per_pair()
+                                    ? Pair<int64_t>{pair, pair}
+                                    : columns_of<Interleaved, N>(pair, angles.pairs);
+  const auto at = [&](const View<3>& table, int64_t column) {
+    return table.offset(batch, position) + column * (N == 1 ? table.stride[2] : 1);
   };
-  if (angles.column_per_pair()) {
-    const Pack<A, N> cos = read(angles.cos, pair), sin = read(angles.sin, pair);
+  const auto read = [&](const View<3>& table) {
+    const auto packs =
+        load_packs_as<A, N, 2>(table.dtype, {table.data, table.data},
+                               {at(table, columns.first), at(table, columns.second)});
+    return Pair<Pack<A, N>>{packs[0], packs[1]};
+  };
+  Pair<Pack<A, N>> cos, sin;
+  if constexpr (N > 1) {  // packs_fit has seen that the tables share a dtype, and that it is not
+                          // float64
+    const auto packs = load_packs_as<A, N, 4, false>(
+        angles.cos.dtype, {angles.cos.data, angles.cos.data, angles.sin.data, angles.sin.data},
+        {at(angles.cos, columns.first), at(angles.cos, columns.second),
+         at(angles.sin, columns.first), at(angles.sin, columns.second)});
+    cos = {packs[0], packs[1]}, sin = {packs[2], packs[3]};
+  } else {
+    cos = read(angles.cos), sin = read(angles.sin);
+  }
+  if (Interleaved && angles.column_per_pair()) {
     XFUSED_UNROLL
-    for (int i = 0; i < N; ++i) rotations[i] = Rotation<A>::by({sin[i], cos[i]});
+    for (int i = 0; i < N; ++i) rotations[i] = Rotation<A>::by({sin.first[i], cos.first[i]});
     return rotations;
   }
-  const Pair<int64_t> columns = columns_of<Interleaved, N>(pair, angles.pairs);
-  Pair<Pack<A, N>> cos{read(angles.cos, columns.first), read(angles.cos, columns.second)};
-  Pair<Pack<A, N>> sin{read(angles.sin, columns.first), read(angles.sin, columns.second)};
   XFUSED_UNROLL
   for (int i = 0; i < N; ++i) {
     rotations[i] = {get_pair<Interleaved>(cos, i), get_pair<Interleaved>(sin, i)};
   }
   return rotations;
+}
+
+template <class A, int N>
+XFUSED_DEVICE void transpose(Pack<Rotation<A>, N>& rotations) {
+  XFUSED_UNROLL
+  for (int i = 0; i < N; ++i) rotations[i] = rotations[i].transposed();
 }
 
 template <bool Interleaved, class A, int N>
@@ -98,7 +129,8 @@ XFUSED_DEVICE void rotate(const Pack<Rotation<A>, N>& rotations, Pair<Pack<A, N>
 }
 
 inline bool packs_fit(const Angles& angles, int n) {
-  return angles.pairs % n == 0 && packs_fit(angles.cos, n) && packs_fit(angles.sin, n);
+  const bool alike = angles.cos.dtype == angles.sin.dtype && angles.cos.dtype != DType::kFloat64;
+  return angles.pairs % n == 0 && alike && packs_fit(angles.cos, n) && packs_fit(angles.sin, n);
 }
 
 }  // namespace xfused

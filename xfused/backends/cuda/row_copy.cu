@@ -12,50 +12,52 @@ constexpr int kPacksPerThread = 4;
 
 // A token's threads run through its parts, then their rows.
 struct TokenThreads {
-  int64_t per_row[CopyArgs::kMaxParts];
+  Radix per_row[CopyArgs::kMaxParts], per_token;
   int64_t first[CopyArgs::kMaxParts + 1];
-
-  XFUSED_INLINE int64_t count() const { return first[CopyArgs::kMaxParts]; }
 };
 
 template <class To, class From, int N>
 __global__ void __launch_bounds__(kBlockThreads, kRoomyBlocks)
     copy_kernel(const __grid_constant__ CopyArgs args,
                 const __grid_constant__ TokenThreads threads) {
-  for_each_item(args.checks, [&](int64_t i) {
+  for_own_item(args.checks, [&](int64_t i) {
     const bool index_is_in_range = args.map.visit([&](const auto& map) { return !map.check(i); });
     assert(index_is_in_range);
   });
-  for_each_item(args.items * threads.count(), [&](int64_t item) {
-    int64_t row = take_digit(item, threads.count());
+  for_own_item(args.items * threads.per_token.size, [&](int64_t item) {
+    int64_t row = take_digit(item, threads.per_token);
     const Move move = args.map.visit([&](const auto& map) { return map.locate(item); });
     if (move.action == Move::kSkip) return;
     const int p = (row >= threads.first[1]) + (row >= threads.first[2]);
     const CopyPart& part = args.parts[p];
     const Rows<2>& rows = part.rows;
     row -= threads.first[p];
-    const int64_t first = take_digit(row, threads.per_row[p]) * N, spacing = threads.per_row[p] * N;
+    const int64_t first = take_digit(row, threads.per_row[p]) * N,
+                  spacing = threads.per_row[p].size * N;
     const auto at = rows.offsets(row);
     const From* source = rows.at<From>(CopyPart::kFrom, at) + part.from_offset(move);
     To* target = rows.at<To>(CopyPart::kTo, at) + part.to_offset(move);
 
-    Pack<From, N> packs[kPacksPerThread]{};
+    const int64_t from_step = N == 1 ? rows.step[CopyPart::kFrom] : 1,
+                  to_step = N == 1 ? rows.step[CopyPart::kTo] : 1;
+    Access<From, N> raw[kPacksPerThread]{};
     XFUSED_UNROLL
     for (int i = 0; i < kPacksPerThread; ++i) {
       const int64_t column = first + i * spacing;
       if (column < rows.width && move.action == Move::kCopy) {
-        packs[i] = load_pack<N>(source + column * rows.step[CopyPart::kFrom]);
+        raw[i] = load_raw<From, N>(source + column * from_step);
       }
     }
     XFUSED_UNROLL
     for (int i = 0; i < kPacksPerThread; ++i) {
       const int64_t column = first + i * spacing;
       if (column >= rows.width) continue;
-      To* const out = target + column * rows.step[CopyPart::kTo];
+      To* const out = target + column * to_step;
+      const auto pack = bit_cast<Pack<From, N>>(raw[i]);
       if constexpr (std::is_same_v<To, Float8>) {
-        store_pack(out, quantize_pack(packs[i], part.scale.of<Compute<From>>(row)));
+        store_pack(out, quantize_pack(pack, part.scale.of<Compute<From>>(row)));
       } else {
-        store_pack(out, packs[i]);
+        store_pack(out, pack);
       }
     }
   });
@@ -72,11 +74,12 @@ template <class To, class From, int N>
 void launch_copy(const Launch& launch, const CopyArgs& args) {
   TokenThreads threads{};
   for (int p = 0; p < CopyArgs::kMaxParts; ++p) {
-    threads.per_row[p] = ceil_div(args.parts[p].rows.width, N * kPacksPerThread);
-    threads.first[p + 1] = threads.first[p] + args.parts[p].rows.count * threads.per_row[p];
+    threads.per_row[p] = Radix(ceil_div(args.parts[p].rows.width, N * kPacksPerThread));
+    threads.first[p + 1] = threads.first[p] + args.parts[p].rows.count * threads.per_row[p].size;
   }
+  threads.per_token = Radix(threads.first[CopyArgs::kMaxParts]);
   launch_items(launch, copy_kernel<To, From, N>,
-               std::max(args.checks, args.items * threads.count()), args, threads);
+               std::max(args.checks, args.items * threads.per_token.size), args, threads);
 }
 
 bool packs_fit(const CopyArgs& args, int n) {

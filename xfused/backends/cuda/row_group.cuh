@@ -2,36 +2,27 @@
 // times. Which thread holds which element depends on the width alone, not on alignment.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/reduce.cuh"
 
 namespace xfused {
 
-constexpr int kMaxGroupThreads = 512;
-
 namespace detail {
 
 // Out of line, since every load and store has this fallback.
-template <class W>
-__device__ __noinline__ uint4 load_unaligned(const W* data, int count) {
-  constexpr int n = kPackSize<W>;
-  if (count == n && reinterpret_cast<uintptr_t>(data) % sizeof(uint2) == 0) {
-    const uint2* halves = reinterpret_cast<const uint2*>(data);
-    return {halves[0].x, halves[0].y, halves[1].x, halves[1].y};
-  }
+template <class Unit, class W>
+__device__ __noinline__ Unit load_unaligned(const W* data, int count) {
+  constexpr int n = sizeof(Unit) / sizeof(W);
   Pack<W, n> pack;
   XFUSED_UNROLL
   for (int i = 0; i < n; ++i) pack[i] = i < count ? data[i] : W{};
-  return bit_cast<uint4>(pack);
+  return bit_cast<Unit>(pack);
 }
 
-template <class W>
-__device__ __noinline__ void store_unaligned(W* data, int count, uint4 bits) {
-  constexpr int n = kPackSize<W>;
-  if (count == n && reinterpret_cast<uintptr_t>(data) % sizeof(uint2) == 0) {
-    reinterpret_cast<uint2*>(data)[0] = {bits.x, bits.y};
-    reinterpret_cast<uint2*>(data)[1] = {bits.z, bits.w};
-    return;
-  }
+template <class Unit, class W>
+__device__ __noinline__ void store_unaligned(W* data, int count, Unit bits) {
+  constexpr int n = sizeof(Unit) / sizeof(W);
   const auto pack = bit_cast<Pack<W, n>>(bits);
   XFUSED_UNROLL
   for (int i = 0; i < n; ++i) {
@@ -42,7 +33,7 @@ __device__ __noinline__ void store_unaligned(W* data, int count, uint4 bits) {
 }  // namespace detail
 
 // Up to N adjacent elements of a row: `count` of them exist, from `column` on. Regular promises
-// all or none of them, at a multiple of 16 bytes.
+// all or none of them, aligned as a pack.
 template <bool Regular>
 struct Place {
   int64_t column;
@@ -53,9 +44,10 @@ struct Place {
 // not wait for the one before it. Elements past the row's end are zeros.
 template <class T, int N>
 struct Held {
-  static constexpr int kUnit = kPackSize<T>, kUnits = N / kUnit;
+  using Unit = Access<T, N>;
+  static constexpr int kUnit = sizeof(Unit) / sizeof(T), kUnits = N / kUnit;
 
-  Pack<uint4, kUnits> units;
+  Pack<Unit, kUnits> units;
 
   template <bool Regular>
   static XFUSED_DEVICE Held load(const T* row, Place<Regular> place) {
@@ -65,8 +57,8 @@ struct Held {
       const auto* data = reinterpret_cast<const Word<T>*>(row + place.column) + i * kUnit;
       const int count = lesser(place.count - i * kUnit, int{kUnit});
       if (Regular ? place.count > 0 : is_whole(data, count))
-        held.units[i] = *reinterpret_cast<const uint4*>(data);
-      else if (!Regular && count > 0) held.units[i] = detail::load_unaligned(data, count);
+        held.units[i] = *reinterpret_cast<const Unit*>(data);
+      else if (!Regular && count > 0) held.units[i] = detail::load_unaligned<Unit>(data, count);
     }
     return held;
   }
@@ -78,7 +70,7 @@ struct Held {
       auto* data = reinterpret_cast<Word<T>*>(row + place.column) + i * kUnit;
       const int count = lesser(place.count - i * kUnit, int{kUnit});
       if (Regular ? place.count > 0 : is_whole(data, count))
-        *reinterpret_cast<uint4*>(data) = units[i];
+        *reinterpret_cast<Unit*>(data) = units[i];
       else if (!Regular && count > 0) detail::store_unaligned(data, count, units[i]);
     }
   }
@@ -91,7 +83,7 @@ struct Held {
 
  private:
   static XFUSED_DEVICE bool is_whole(const void* data, int count) {
-    return count == kUnit && reinterpret_cast<uintptr_t>(data) % kAccessBytes == 0;
+    return count == kUnit && reinterpret_cast<uintptr_t>(data) % sizeof(Unit) == 0;
   }
 };
 
@@ -99,38 +91,40 @@ struct Held {
 // and are read once. A wider one is read again, from L2 if it fits, in every pass.
 template <int N, int P, bool Regular>
 struct RowGroup {
+  static constexpr int kPack = N, kPacks = P;
+  static constexpr bool kRegular = Regular;
+
   int64_t width;
   int threads;
+  int shift;  // log2(threads), for a group within a warp
 
-  explicit RowGroup(int64_t width) : width(width), threads(1) {
+  // Short rows still get `least` threads, so that an access covers whole 32-byte sectors.
+  RowGroup(int64_t width, int least) : width(width) {
     const int64_t packs = ceil_div(width, N), needed = ceil_div(packs, P);
-    // At least four, so that each access of a group covers 64 adjacent bytes.
-    while (threads < kWarpSize && (threads < needed || threads < lesser<int64_t>(packs, 4))) {
-      threads *= 2;
-    }
-    if (needed > kWarpSize) {
-      threads = lesser<int64_t>(ceil_div(needed, kWarpSize) * kWarpSize, kMaxGroupThreads);
-    }
+    threads = needed > kWarpSize ? lesser<int64_t>(whole_warps(needed), kMaxGroupThreads)
+                                 : threads_for(std::max(needed, lesser<int64_t>(packs, least)));
+    shift = __builtin_ctz(threads);
   }
 
   XFUSED_INLINE int block_threads() const { return threads > kWarpSize ? threads : kBlockThreads; }
-  XFUSED_INLINE int groups_per_block() const { return block_threads() / threads; }
+  XFUSED_INLINE int groups_per_block() const {
+    return threads > kWarpSize ? 1 : kBlockThreads >> shift;
+  }
   XFUSED_INLINE int slab() const { return threads * N * P; }
   XFUSED_INLINE bool is_wide() const { return !Regular && width > slab(); }
 
-  // Launches a group per item; no tensor that fits in memory has too many rows for the grid.
-  // The kernel's last parameter is this object.
-  template <class Kernel, class Args>
-  void launch(const Launch& launch, Kernel kernel, int64_t items, const Args& args) const {
-    launch_kernel(launch, kernel, ceil_div(items, groups_per_block()), dim3(block_threads()), args,
-                  *this);
+  // Launches a group per item. The kernel's last parameter is this object.
+  template <class Kernel, class... Values>
+  void launch(const Launch& launch, Kernel kernel, int64_t items, const Values&... values) const {
+    launch_kernel(launch, kernel, ceil_div(items, groups_per_block()), dim3(block_threads()),
+                  values..., *this);
   }
 
   // Spare groups get items past the end, since they must still take part in shuffles.
   XFUSED_DEVICE int64_t item() const {
-    if (threads > kWarpSize) return blockIdx.x;
-    return int64_t{blockIdx.x} * (kBlockThreads / threads) + threadIdx.x / threads;
+    return int64_t{blockIdx.x} * groups_per_block() + in_block();
   }
+  XFUSED_DEVICE int in_block() const { return threads > kWarpSize ? 0 : threadIdx.x >> shift; }
 
   // Calls body(p, place) for this thread's packs of a slab. Unless `present`, they are all empty.
   template <class Body>
@@ -153,17 +147,26 @@ struct RowGroup {
   }
 };
 
-// Calls body(regular) with a compile-time flag: whether the rows are one slab, and they and the
-// views move in whole packs. That spares many registers. float64 is too rare to be worth it.
-template <class T, int P, int K, class Body, class... Views>
-void with_regularity(const Rows<K>& rows, Body&& body, const Views&... views) {
-  if constexpr (!std::is_same_v<T, double>) {
-    constexpr int n = kPackSize<T>;
-    bool regular = rows.width <= kMaxGroupThreads * n * P && (packs_fit(views, n) && ...);
-    for (int k = 0; k < K; ++k) regular = regular && packs_fit(rows, k, n);
-    if (regular) return body(std::true_type{});
+// Calls body(group) with a RowGroup whose threads each hold `Bytes` of a row `width` wide.
+// It is regular if that is one slab, and the rows and the views move in whole packs. That spares
+// many registers. float64 is too rare to be worth it.
+template <class T, int Bytes, int Least, int K, class Body, class... Views>
+void with_row_group(int64_t width, const Rows<K>& rows, Body&& body, const Views&... views) {
+  constexpr int held = Bytes / sizeof(T);
+  const auto with_pack = [&](auto size) {
+    constexpr int n = decltype(size)::value;
+    if constexpr (!std::is_same_v<T, double>) {
+      bool regular = width <= kMaxGroupThreads * held && (packs_fit(views, n) && ...);
+      for (int k = 0; k < K; ++k) regular = regular && packs_fit(rows, k, n);
+      if (regular) return body(RowGroup<n, held / n, true>(width, Least));
+    }
+    body(RowGroup<n, held / n, false>(width, Least));
+  };
+  if constexpr (sizeof(T) ==
+                2) {  // every other row of such a width starts half way through 16 bytes
+    if (rows.width % 8 == 4) return with_pack(std::integral_constant<int, 4>{});
   }
-  body(std::false_type{});
+  with_pack(std::integral_constant<int, kPackSize<T>>{});
 }
 
 }  // namespace xfused

@@ -6,11 +6,68 @@
 namespace xfused {
 namespace {
 
-// The backward pass holds fewer packs, since it holds their gradients too.
-constexpr int kForwardPacks = 4, kBackwardPacks = 2;
+// What a thread holds of a row. The backward pass holds the gradients too.
+constexpr int kForwardBytes = 64, kBackwardBytes = 32;
+
+// What a stretch of a row adds up to, with its exponentials taken from its own maximum.
+template <class A>
+struct Totals {
+  A maximum = kNoMaximum<A>, weights = 0, products = 0;
+};
+
+// A block for each row would leave most of a GPU idle on a few wide rows. So those are cut into
+// pieces: one launch finds each piece's totals, and a second joins them and writes.
+template <class A>
+struct Pieces {
+  enum Pass { kBoth, kTotal, kWrite } pass;
+  Radix count;
+  int64_t width;
+  Totals<A>* totals;  // [row, piece]
+
+  explicit Pieces(Arguments& in) : pass(kBoth), width(in.integer()) {
+    const View<3> view = in.view<3>();
+    count = Radix(view ? view.shape[1] : 1), totals = reinterpret_cast<Totals<A>*>(view.data);
+  }
+
+  template <class Group, class Kernel, class Args>
+  void launch(const Launch& launch, const Group& group, Kernel kernel, const Args& args) {
+    const int64_t items = args.rows.count * count.size;
+    pass = totals ? kTotal : kBoth;
+    group.launch(launch, kernel, items, args, *this);
+    pass = kWrite;
+    if (totals) group.launch(launch, kernel, items, args, *this);
+  }
+
+  // Narrows the group to its piece. Returns the row, and sets the piece's first column.
+  template <class Group>
+  XFUSED_DEVICE int64_t locate(Group& group, int64_t row_width, int64_t& column) const {
+    // The second launch goes backwards, to start with what L2 still holds.
+    int64_t row = pass == kWrite ? gridDim.x - 1 - blockIdx.x : group.item();
+    column = pass == kBoth ? 0 : take_digit(row, count) * width;
+    group.width = lesser(width, row_width - column);
+    return row;
+  }
+
+  // Every warp works out the whole row's totals for itself.
+  XFUSED_DEVICE Totals<A> joined(int64_t row) const {
+    const Totals<A>* const first = totals + row * count.size + threadIdx.x % kWarpSize;
+    const Totals<A>* const end = totals + (row + 1) * count.size;
+    A maximum = kNoMaximum<A>;
+    for (auto* piece = first; piece < end; piece += kWarpSize)
+      maximum = Max{}(maximum, piece->maximum);
+    maximum = group_reduce(maximum, kWarpSize, Max{});
+    Pack<A, 2> sums{};
+    for (auto* piece = first; piece < end; piece += kWarpSize) {
+      const A factor = exp_of_nonpositive(piece->maximum - maximum);
+      sums[0] += factor * piece->weights, sums[1] += factor * piece->products;
+    }
+    sums = warp_reduce(sums, kWarpSize, Sum{});
+    return {maximum, sums[0], sums[1]};
+  }
+};
 
 // A thread's share of a slab, widened: first the elements, and then their exponentials.
-template <class T, int P, class A = Compute<T>, int N = kPackSize<T>>
+template <class T, int N, int P, class A = Compute<T>>
 struct Slab {
   Pack<A, N> packs[P];
 
@@ -23,7 +80,7 @@ struct Slab {
     });
     group.for_each_pack(start, present, [&](int p, Place<Regular> place) {
       packs[p] = held[p].values();
-      if (place.count == N) return;
+      if (place.count >= N) return;
       XFUSED_UNROLL
       for (int i = 0; i < N; ++i) packs[p][i] = i < place.count ? packs[p][i] : padding;
     });
@@ -54,89 +111,113 @@ struct Slab {
   }
 };
 
-template <class T, class Out, bool Regular>
+template <class T, class Out, int N, int P, bool Regular, class A = Compute<T>>
 __global__ void __launch_bounds__(kMaxGroupThreads, Regular ? 2 : 1)
-    softmax_kernel(const __grid_constant__ SoftmaxArgs args,
-                   const RowGroup<kPackSize<T>, kForwardPacks, Regular> group) {
-  using A = Compute<T>;
+    softmax_kernel(const __grid_constant__ SoftmaxArgs args, const Pieces<A> pieces,
+                   RowGroup<N, P, Regular> group) {
   const Rows<2>& rows = args.rows;
-  const int64_t row = group.item();
-  const bool present = row < rows.count;
+  int64_t column;
+  const int64_t row = pieces.locate(group, rows.width, column);
+  const bool present = row < rows.count, is_second = pieces.pass == pieces.kWrite;
   const auto at = rows.offsets(row);
-  const T* x = rows.at<T>(SoftmaxArgs::kX, at);
-  Slab<T, kForwardPacks> slab;
-  A maximum = kNoMaximum<A>, sum = 0;
-  group.for_each_slab([&](int64_t start) {
-    slab.load(group, x, start, present, kMasked<A>);
-    sum *= slab.raise(maximum, group.threads);
-    sum += slab.template exponentiate<Out>(maximum);
-  });
-  const A scale = 1 / group_reduce(sum, group.threads, Sum{});
+  const T* x = rows.at<T>(SoftmaxArgs::kX, at) + column;
+  Slab<T, N, P> slab;
+  Totals<A> totals;
+  if (is_second) {
+    if (!group.is_wide()) slab.load(group, x, 0, present, kMasked<A>);
+    totals = pieces.joined(row);
+    if (!group.is_wide()) slab.template exponentiate<Out>(totals.maximum);
+  } else {
+    group.for_each_slab([&](int64_t start) {
+      slab.load(group, x, start, present, kMasked<A>);
+      const A factor = slab.raise(totals.maximum, group.threads);
+      if (start > 0) totals.weights *= factor;
+      totals.weights += slab.template exponentiate<Out>(totals.maximum);
+    });
+    totals.weights = group_reduce(totals.weights, group.threads, Sum{});
+    if (pieces.pass == pieces.kTotal) {
+      if (threadIdx.x == 0) pieces.totals[blockIdx.x] = totals;
+      return;
+    }
+  }
+  const A scale = 1 / totals.weights;
   group.for_each_slab([&](int64_t start) {
     if (group.is_wide()) {
       slab.load(group, x, start, present, kMasked<A>);
-      slab.template exponentiate<Out>(maximum);
+      slab.template exponentiate<Out>(totals.maximum);
     }
     group.for_each_pack(start, present, [&](int p, Place<Regular> place) {
       XFUSED_UNROLL
-      for (int i = 0; i < kPackSize<T>; ++i) slab.packs[p][i] *= scale;
-      Held<Out, kPackSize<T>>::rounded(slab.packs[p])
-          .store(rows.at<Out>(SoftmaxArgs::kOut, at), place);
+      for (int i = 0; i < N; ++i) slab.packs[p][i] *= scale;
+      Held<Out, N>::rounded(slab.packs[p])
+          .store(rows.at<Out>(SoftmaxArgs::kOut, at) + column, place);
     });
   });
 }
 
-template <class T, class Grad, bool Regular>
+template <class T, class Grad, int N, int P, bool Regular, class A = Compute<T>>
 __global__ void __launch_bounds__(kMaxGroupThreads, Regular ? 2 : 1)
-    softmax_grad_kernel(const __grid_constant__ SoftmaxGradArgs args,
-                        const RowGroup<kPackSize<T>, kBackwardPacks, Regular> group) {
-  using A = Compute<T>;
+    softmax_grad_kernel(const __grid_constant__ SoftmaxGradArgs args, const Pieces<A> pieces,
+                        RowGroup<N, P, Regular> group) {
   using Args = SoftmaxGradArgs;
   constexpr bool recomputing = kRecomputesSoftmax<T>;
   const Rows<3>& rows = args.rows;
-  const int64_t row = group.item();
-  const bool present = row < rows.count;
+  int64_t column;
+  const int64_t row = pieces.locate(group, rows.width, column);
+  const bool present = row < rows.count, is_second = pieces.pass == pieces.kWrite;
   const auto at = rows.offsets(row);
-  Slab<T, kBackwardPacks> slab;
-  Held<Grad, kPackSize<T>> grad[kBackwardPacks];
+  Slab<T, N, P> slab;
+  Held<Grad, N> grad[P];
   const auto fetch = [&](int64_t start) {
     group.for_each_pack(start, present, [&](int p, Place<Regular> place) {
-      grad[p] = Held<Grad, kPackSize<T>>::load(rows.at<Grad>(Args::kGrad, at), place);
+      grad[p] = Held<Grad, N>::load(rows.at<Grad>(Args::kGrad, at) + column, place);
     });
-    slab.load(group, rows.at<T>(Args::kSaved, at), start, present, recomputing ? kMasked<A> : 0);
+    slab.load(group, rows.at<T>(Args::kSaved, at) + column, start, present,
+              recomputing ? kMasked<A> : 0);
   };
-  A maximum = kNoMaximum<A>, products = 0, weights = 0;
-  group.for_each_slab([&](int64_t start) {
-    fetch(start);
-    if constexpr (recomputing) {
-      const A factor = slab.raise(maximum, group.threads);
-      products *= factor;
-      weights = weights * factor + slab.template exponentiate<T>(maximum);
-    }
-    A sum = 0;
-    XFUSED_UNROLL
-    for (int p = 0; p < kBackwardPacks; ++p) {
-      const auto dy = grad[p].values();
+  Totals<A> totals;
+  if (is_second) {
+    if (!group.is_wide()) fetch(0);
+    totals = pieces.joined(row);
+    if (recomputing && !group.is_wide()) slab.template exponentiate<T>(totals.maximum);
+  } else {
+    group.for_each_slab([&](int64_t start) {
+      fetch(start);
+      if constexpr (recomputing) {
+        const A factor = slab.raise(totals.maximum, group.threads);
+        if (start > 0) totals.products *= factor, totals.weights *= factor;
+        totals.weights += slab.template exponentiate<T>(totals.maximum);
+      }
+      A sum = 0;
       XFUSED_UNROLL
-      for (int i = 0; i < kPackSize<T>; ++i) sum = mul_add(slab.packs[p][i], dy[i], sum);
+      for (int p = 0; p < P; ++p) {
+        const auto dy = grad[p].values();
+        XFUSED_UNROLL
+        for (int i = 0; i < N; ++i) sum = mul_add(slab.packs[p][i], dy[i], sum);
+      }
+      totals.products += sum;
+    });
+    const auto sums =
+        group_reduce(Pack<A, 2>{{totals.weights, totals.products}}, group.threads, Sum{});
+    totals.weights = sums[0], totals.products = sums[1];
+    if (pieces.pass == pieces.kTotal) {
+      if (threadIdx.x == 0) pieces.totals[blockIdx.x] = totals;
+      return;
     }
-    products += sum;
-  });
-  const auto sums = group_reduce(Pack<A, 2>{{products, weights}}, group.threads, Sum{});
-  const A scale = recomputing ? 1 / sums[1] : 1;
-  const A mean_grad = recomputing ? sums[0] / sums[1] : sums[0];
+  }
+  const A scale = recomputing ? 1 / totals.weights : 1;
+  const A mean_grad = recomputing ? totals.products / totals.weights : totals.products;
   group.for_each_slab([&](int64_t start) {
     if (group.is_wide()) {
       fetch(start);
-      if constexpr (recomputing) slab.template exponentiate<T>(maximum);
+      if constexpr (recomputing) slab.template exponentiate<T>(totals.maximum);
     }
     group.for_each_pack(start, present, [&](int p, Place<Regular> place) {
       auto dx = grad[p].values();
       XFUSED_UNROLL
-      for (int i = 0; i < kPackSize<T>; ++i) {
+      for (int i = 0; i < N; ++i)
         dx[i] = softmax_gradient(slab.packs[p][i], scale, dx[i], mean_grad);
-      }
-      Held<T, kPackSize<T>>::rounded(dx).store(rows.at<T>(Args::kOut, at), place);
+      Held<T, N>::rounded(dx).store(rows.at<T>(Args::kOut, at) + column, place);
     });
   });
 }
@@ -144,26 +225,26 @@ __global__ void __launch_bounds__(kMaxGroupThreads, Regular ? 2 : 1)
 template <class T>
 void softmax(Arguments& in) {
   const SoftmaxArgs args(in);
+  Pieces<Compute<T>> pieces(in);
   const bool same = args.rows.dtype[SoftmaxArgs::kOut] == kDTypeOf<T>;
-  with_regularity<T, kForwardPacks>(args.rows, [&](auto flag) {
-    constexpr bool regular = decltype(flag)::value;
-    const auto kernel =
-        same ? softmax_kernel<T, T, regular> : softmax_kernel<T, Compute<T>, regular>;
-    const RowGroup<kPackSize<T>, kForwardPacks, regular> group(args.rows.width);
-    group.launch(in.launch, kernel, args.rows.count, args);
+  with_row_group<T, kForwardBytes, 2>(pieces.width, args.rows, [&](auto group) {
+    using G = decltype(group);
+    const auto kernel = same ? softmax_kernel<T, T, G::kPack, G::kPacks, G::kRegular>
+                             : softmax_kernel<T, Compute<T>, G::kPack, G::kPacks, G::kRegular>;
+    pieces.launch(in.launch, group, kernel, args);
   });
 }
 
 template <class T>
 void softmax_grad(Arguments& in) {
   const SoftmaxGradArgs args(in);
+  Pieces<Compute<T>> pieces(in);
   const bool same = args.rows.dtype[SoftmaxGradArgs::kGrad] == kDTypeOf<T>;
-  with_regularity<T, kBackwardPacks>(args.rows, [&](auto flag) {
-    constexpr bool regular = decltype(flag)::value;
-    const auto kernel =
-        same ? softmax_grad_kernel<T, T, regular> : softmax_grad_kernel<T, Compute<T>, regular>;
-    const RowGroup<kPackSize<T>, kBackwardPacks, regular> group(args.rows.width);
-    group.launch(in.launch, kernel, args.rows.count, args);
+  with_row_group<T, kBackwardBytes, 2>(pieces.width, args.rows, [&](auto group) {
+    using G = decltype(group);
+    const auto kernel = same ? softmax_grad_kernel<T, T, G::kPack, G::kPacks, G::kRegular>
+                             : softmax_grad_kernel<T, Compute<T>, G::kPack, G::kPacks, G::kRegular>;
+    pieces.launch(in.launch, group, kernel, args);
   });
 }
 

@@ -202,7 +202,7 @@ struct Tile {
 
 // A launch may sum the gradient of one broadcast operand. The rows that share a sum are adjacent:
 // a group. Each tile sums its share, in an order that the planner fixes, and if several tiles
-// share a sum then `sum_splits` adds them up.
+// share a sum then `sum_runs` adds them up.
 template <class A>
 struct ElementwiseGradArgs {
   Rows<6> rows;
@@ -236,14 +236,6 @@ struct ElementwiseGradArgs {
 
  private:
   int64_t across_, down_;
-};
-
-// Adds up the rows of `partials`, in double.
-struct SumSplitsArgs {
-  View<2> partials;
-  View<1> out;
-
-  explicit SumSplitsArgs(Arguments& in) : partials(in.view<2>()), out(in.view<1>()) {}
 };
 
 }  // namespace xfused::pointwise

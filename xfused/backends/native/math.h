@@ -110,6 +110,12 @@ XFUSED_INLINE V quick_exp(V x) {
   if constexpr (!kIsSingle<V>) {
     return exp(x);
   } else if constexpr (kIsScalar<V>) {
+#ifdef __CUDA_ARCH__
+    if constexpr (!NonPositive) {
+      asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+      return x;
+    }
+#endif
     return exp2f(x);
   } else {
     const auto of_fraction = [](V fraction, double scale) __attribute__((always_inline)) {
@@ -160,7 +166,10 @@ XFUSED_INLINE V square_root(V x) {
 template <class V>
 XFUSED_INLINE V reciprocal(V x) {
 #ifdef __CUDA_ARCH__
-  if constexpr (kIsSingle<V>) return __fdividef(1, x);
+  if constexpr (kIsSingle<V>) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
 #endif
   return 1 / x;
 }
@@ -176,7 +185,11 @@ XFUSED_INLINE V coarse_tanh(V size) {
   const V growth = fraction * polynomial(fraction, 0.693147182, 0.240226507, 0.0555035695,
                                          0.00961808302, 0.00133908633, 0.000154531634);
   const V m = mul_add(power, growth, power - 1);
+#ifdef __CUDA_ARCH__
+  return m * reciprocal(m + 2);
+#else
   return m / (m + 2);
+#endif
 }
 
 template <class V>

@@ -10,7 +10,21 @@ namespace xfused {
 // What an RMS norm multiplies a row by, before the weight.
 template <class V>
 XFUSED_INLINE V inverse_rms(V sum_of_squares, int64_t width, Lane<V> eps) {
-  return Lane<V>(1) / square_root(sum_of_squares / static_cast<Lane<V>>(width) + eps);
+  const Lane<V> count = static_cast<Lane<V>>(width);
+#ifdef CUDART_VERSION
+  // One step of Newton's, on a residual that is kept exact, rounds once. A root and two divisions
+  // would round three times, and take several times the instructions.
+  if constexpr (kIsSingle<V>) {
+    const V per_element = 1 / count, mean = sum_of_squares * per_element, total = mean + eps;
+    const V lost = mul_add(-mean, count, sum_of_squares) * per_element +
+                   (mean > eps ? eps - (total - mean) : mean - (total - eps));
+    const V rough = rsqrtf(total), root = total * rough;
+    const V rest = mul_add(lost, rough, mul_add(total, rough, -root));
+    const V error = mul_add(-rest, rough, mul_add(-root, rough, 1.0f));
+    return error == error ? mul_add(0.5f * rough, error, rough) : rough;
+  }
+#endif
+  return Lane<V>(1) / square_root(sum_of_squares / count + eps);
 }
 
 // What a row's second pass adds up, over its deviations d from the first pass's mean, and over

@@ -12,9 +12,11 @@
 #ifdef __CUDACC__
 #define XFUSED_INLINE __host__ __device__ __forceinline__
 #define XFUSED_UNROLL _Pragma("unroll")
+#define XFUSED_ROLLED _Pragma("unroll 1")
 #else
 #define XFUSED_INLINE inline __attribute__((always_inline))
 #define XFUSED_UNROLL _Pragma("GCC unroll 16")
+#define XFUSED_ROLLED
 #endif
 
 namespace xfused {

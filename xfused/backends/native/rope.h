@@ -24,6 +24,12 @@ struct Rotation {
   // The gradient's matrix. Each element takes its partner's sine, which is more than a sign flip.
   XFUSED_INLINE Rotation transposed() const { return {cos, {-sin.second, -sin.first}}; }
 
+  // Of a pair that is first multiplied by `weight`.
+  XFUSED_INLINE Rotation after(Pair<V> weight) const {
+    return {{cos.first * weight.first, cos.second * weight.second},
+            {sin.first * weight.second, sin.second * weight.first}};
+  }
+
   XFUSED_INLINE Pair<V> operator()(Pair<V> x) const {
     return {mul_add(x.first, cos.first, -(x.second * sin.first)),
             mul_add(x.second, cos.second, x.first * sin.second)};

@@ -59,9 +59,17 @@ struct Rows {
 
   XFUSED_INLINE bool has(int k) const { return dtype[k] != DType::kAbsent; }
 
+  // Whether tensor k is absent, or is broadcast along some dimension.
+  bool repeats(int k) const {
+    bool found = step[k] == 0;
+    for (int dim = 0; dim < outer_rank; ++dim) found |= stride[dim][k] == 0;
+    return found;
+  }
+
   // Where a row starts in each tensor, in elements.
   XFUSED_INLINE Offsets offsets(int64_t row) const {
     Offsets result{};
+    XFUSED_ROLLED
     for (int dim = outer_rank - 1; dim > 0; --dim) {
       const int64_t above = row / shape[dim];
       XFUSED_UNROLL

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from xfused.backends.native.folding import as_rows
 from xfused.backends.native.plan import Recorder, planner
+from xfused.backends.native.staging import sum_partials
 from xfused.dtypes import INDICES, compute_dtype
 from xfused.ops import elementwise, gated, reductions
 from xfused.ops.activations import FORMULAS, NAMED, Activation
 
 OPERATORS = ("add", "sub", "mul", "div", "gate", "unary")  # Operator in elementwise.h
 SHORT_ROW, LONG_ROW = 128, 2048  # in elements
+CUDA_THREADS = 1 << 17
 
 Scalars = Sequence[float]
 
@@ -75,25 +77,28 @@ class Tiling(NamedTuple):
 def _tiling(is_cuda: bool, grad: Tensor, sums: Tensor | None) -> Tiling:
     """Tiles keep each chain of additions to about 100 terms, and leave few partial sums."""
     width = grad.shape[-1]
-    count, pack = grad.numel() // width, 16 // grad.itemsize
+    count, pack = grad.numel() // width, 32 // grad.itemsize  # a CUDA thread's elements
     if sums is None:
         return Tiling(1, 1, pack) if is_cuda else Tiling(count, max(4096 // width, 1), 4096)
+    turns = grad.numel() // pack // CUDA_THREADS  # as many as still leave a large GPU full
     outer = zip(sums.shape[:-1], sums.stride()[:-1], strict=True)
     group = math.prod(size for size, stride in outer if stride == 0)
     if sums.stride(-1) == 0:
         # Rounding to a half type hides the error of a longer chain.
-        elements = 256 * pack if is_cuda else 8192 if grad.itemsize == 2 else 2048
+        elements = (
+            32 * pack * min(max(turns, 1), 8) if is_cuda else 8192 if grad.itemsize == 2 else 2048
+        )
         rows, columns = max(elements // max(width, pack if is_cuda else 64), 1), elements
-    elif is_cuda:  # as many rows as still leave a thread for every slot of a large GPU
-        rows, columns = min(max(grad.numel() // pack >> 17, 16), 64), pack
+    elif is_cuda:  # a block takes a tile
+        across = min(1 << ((width - 1) // pack).bit_length(), 32)
+        rows, columns = min(max(turns, 2), 32) * 128 // across, across * pack
     else:
         rows, columns = 64, 4096 if count >= 128 else 1024
     return Tiling(group, min(rows, group), columns)
 
 
 def _sum_splits(recorder: Recorder, partials: Tensor, target: Tensor) -> None:
-    flat = target.as_strided((target.numel(),), (1,))
-    recorder.launch("sum_splits", target.dtype, [partials, flat])
+    sum_partials(recorder, target.as_strided((target.numel(),), (1,)), partials)
 
 
 def _backward(

@@ -19,6 +19,7 @@ from xfused.ops.norm import (
 from xfused.ops.normalisation import NormGrad
 
 MAX_CHUNK_ROWS = 128  # a longer running sum would lose accuracy
+CUDA_RESIDENT_THREADS = 132 * 512  # of the backward kernel, on an H100
 
 
 def _launch_norm(
@@ -62,13 +63,16 @@ def plan_layer_norm(recorder: Recorder, call: LayerNorm, out: Tensor) -> None:
     _launch_norm(recorder, *tensors, len(call.dims), True, call.eps, 0.0)
 
 
-def _chunk_rows(rows: int, width: int, is_cuda: bool) -> int:
+def _chunk_rows(rows: int, width: int, itemsize: int, is_cuda: bool) -> int:
     """Enough chunks to fill the device, but few enough that their partial sums cost little."""
-    if is_cuda:  # about as many elements as a large GPU's threads hold at once
-        chunks = min(max(2**21 // width, 256), max(rows // 16, 128))
+    abreast = 1  # rows that a chunk's threads take at once, each with a running sum of its own
+    if is_cuda:  # a block takes a chunk, and a thread 32 bytes of a row
+        threads = min(1 << ((width * itemsize - 1) // 32).bit_length(), 512)
+        abreast = 128 // max(threads, 2) if threads <= 32 else 1
+        chunks = min(CUDA_RESIDENT_THREADS // (threads * abreast), max(rows // 16, 128))
     else:  # a power of two, which usual thread counts divide
         chunks = min(32, 1 << max(rows // 16, min(rows, 2)).bit_length() >> 1)
-    return min(math.ceil(rows / chunks), MAX_CHUNK_ROWS) if rows else 1
+    return abreast * min(math.ceil(rows / (chunks * abreast)), MAX_CHUNK_ROWS) if rows else 1
 
 
 @planner(RmsNormGrad, FusedAddRmsNormGrad, LayerNormGrad, kernel="row_norm_grad")
@@ -78,7 +82,7 @@ def plan_norm_grad(recorder: Recorder, call: NormGrad, outputs: Sequence[Tensor]
     if width == 0:
         return
     rows, dtypes = out.numel() // width, (call.weight_dtype, call.bias_dtype)
-    chunk_rows = _chunk_rows(rows, width, recorder.library.is_cuda)
+    chunk_rows = _chunk_rows(rows, width, out.itemsize, recorder.library.is_cuda)
     inputs = [call.x, call.grad, call.sum_grad] if rows else []
     staging = Staging(recorder, [out], inputs, call.dims)
     chunks = [math.ceil(piece.numel() // width / chunk_rows) for piece in staging.pieces(out)]

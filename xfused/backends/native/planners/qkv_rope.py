@@ -19,6 +19,7 @@ from xfused.ops.qkv_rope import FusedQkvRope, FusedQkvRopeGrad, NormedAngles
 
 # How much of a weight's gradient one running sum holds.
 CPU_CHUNK_TOKENS, CUDA_GROUP_HEADS = 4, 8
+CUDA_FEW_TOKENS = 256
 
 
 class Stream(NamedTuple):
@@ -73,7 +74,9 @@ def _launch_normed_grad(
     recorder: Recorder, call: NormedAngles, stream: Stream, x: Tensor, total: Tensor
 ) -> None:
     tokens, heads, head_dim = x.shape
-    chunk, group = (1, CUDA_GROUP_HEADS) if recorder.library.is_cuda else (CPU_CHUNK_TOKENS, heads)
+    chunk, group = CPU_CHUNK_TOKENS, heads
+    if recorder.library.is_cuda:  # a thread takes its heads in turn, which a short call would feel
+        chunk, group = 1, CUDA_GROUP_HEADS if tokens > CUDA_FEW_TOKENS else 2
     assert stream.y is not None
     # The output may hold the gradient already, so x cannot borrow it.
     staging = Staging(

@@ -47,12 +47,15 @@ def _rounds_once(call: BatchNorm) -> bool:
     """On CPU only the kernels for dense tensors with float32 parameters keep to float32 throughout.
 
     An incoming gradient may have any strides. A hook makes it dense, but no trace would keep that.
+    On CUDA the backward kernel never does.
     """
     x = call.x
     dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
     backward = torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors().values())
+    if not x.is_cpu:
+        return not backward
     hookable = has_address(x) and has_host_values(x)
-    return not x.is_cpu or (dense and call.running_mean is not None and (hookable or not backward))
+    return dense and call.running_mean is not None and (hookable or not backward)
 
 
 def _with_dense_gradient(out: Tensor) -> None:
@@ -79,6 +82,8 @@ def batch_norm(call: BatchNorm) -> Tensor:
     # Given half parameters PyTorch rounds the statistics, and its backward misreads strided ones.
     working = compute_dtype(x.dtype)
     weight, bias = _dense(call.weight, working), _dense(call.bias, working)
+    if weight is None and bias is not None and x.is_cuda:  # or the bias would get no gradient
+        weight = torch.ones_like(bias)
     # It updates running statistics unseen by autograd, so it gets copies of those.
     mean = _dense(call.running_mean, working, call.training)
     variance = _dense(call.running_var, working, call.training)

@@ -1,15 +1,20 @@
 """The kernels take rows. Along any other dimension, PyTorch's own serve."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from xfused.backends.native.folding import as_rows
 from xfused.backends.native.plan import Recorder, planner
 from xfused.backends.native.staging import Staging
-from xfused.dtypes import HALVES
+from xfused.dtypes import HALVES, compute_dtype
 from xfused.ops.normalisation import widened
 from xfused.ops.softmax import Softmax, SoftmaxGrad, is_one_pass
 from xfused.registry import Kernel, Refusal
+
+CUDA_BLOCK_BYTES = 32768  # of a row's inputs, in the largest block's registers
+CUDA_PIECE_SHARE, CUDA_MOST_PIECES = 4, 256
 
 
 def _softmax_by_pytorch(call: Softmax) -> Tensor:
@@ -24,6 +29,19 @@ def _gradient_by_pytorch(call: SoftmaxGrad) -> Tensor:
     return torch._softmax_backward_data(widened(call.grad), y, dim, y.dtype).to(saved.dtype)
 
 
+def _pieces(
+    recorder: Recorder, call: Softmax | SoftmaxGrad, out: Tensor
+) -> tuple[int, Tensor | None]:
+    """What Pieces in softmax.cu reads: their width, and room for their totals if a row has several."""
+    width, held = out.shape[-1], CUDA_BLOCK_BYTES // len(call.tensors()) // call.main.itemsize
+    if width <= held or not recorder.library.is_cuda:
+        return width, None
+    unit = held // CUDA_PIECE_SHARE
+    piece = unit * math.ceil(width / (unit * CUDA_MOST_PIECES))
+    shape = out.numel() // width, math.ceil(width / piece), 3
+    return piece, recorder.scratch(shape, compute_dtype(call.main.dtype))
+
+
 def _launch(recorder: Recorder, call: Softmax | SoftmaxGrad, out: Tensor, other: Kernel) -> None:
     if out.numel() == 0:
         return
@@ -32,8 +50,10 @@ def _launch(recorder: Recorder, call: Softmax | SoftmaxGrad, out: Tensor, other:
     )
     if out.shape[-1] > 1 and out.stride(-1) > 1:
         raise Refusal("dim is not the last dimension", instead=other)
+    piece, totals = _pieces(recorder, call, out)
     for outputs, adjacent in Staging(recorder, [out], inputs, 1):
-        recorder.launch(call.name, call.main.dtype, as_rows([*outputs, *adjacent], 1))
+        tensors = [*as_rows([*outputs, *adjacent], 1), totals]
+        recorder.launch(call.name, call.main.dtype, tensors, piece)
 
 
 @planner(Softmax, kernel="softmax")
