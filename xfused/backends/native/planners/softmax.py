@@ -32,7 +32,7 @@ def _gradient_by_pytorch(call: SoftmaxGrad) -> Tensor:
 def _pieces(
     recorder: Recorder, call: Softmax | SoftmaxGrad, out: Tensor
 ) -> tuple[int, Tensor | None]:
-    """What Pieces in softmax.cu reads: their width, and room for their totals if a row has several."""
+    """What Pieces in softmax.cu reads: their width, and room for their totals, if several."""
     width, held = out.shape[-1], CUDA_BLOCK_BYTES // len(call.tensors()) // call.main.itemsize
     if width <= held or not recorder.library.is_cuda:
         return width, None
