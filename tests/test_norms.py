@@ -210,6 +210,13 @@ def test_mean_of_long_and_short_rows(any_target, dtype, shape):
     check("mean", dtype, sample)
 
 
+@pytest.mark.parametrize("dim", [None, 0, 1])
+def test_the_gradient_of_a_mean_can_be_written_to(dim):
+    x = torch.ones(2, 2, requires_grad=True)
+    (grad,) = torch.autograd.grad(xfused.mean(x, dim).sum(), x)
+    assert grad.view(-1).mul_(4).tolist() == [1 if dim is None else 2] * 4
+
+
 def test_mean_across_rows_is_pytorchs():
     assert xfused.explain(xfused.mean, torch.ones(3, 4), 0).kernel == "torch"
 
