@@ -12,7 +12,7 @@ from xfused.dispatch import FloatTensor, Gradients, Op
 from xfused.dtypes import ALL_DTYPES, rounding_once
 from xfused.ops.activations import NAMED
 from xfused.ops.checks import require_same_dtype
-from xfused.ops.elementwise import fused_elementwise_div
+from xfused.ops.elementwise import fused_elementwise_mul
 from xfused.ops.normalisation import (
     affine,
     average,
@@ -86,7 +86,8 @@ class Mean(Op, name="mean"):
     def backward(
         needed: frozenset[str], grads: Sequence[Tensor], shape: Any, kept: Any, count: int
     ) -> Gradients:
-        return {"x": fused_elementwise_div(grads[0].reshape(kept).expand(shape), count)}
+        spread = (grads[0] / count).reshape(kept).expand(shape)
+        return {"x": fused_elementwise_mul(spread, 1)}  # a copy, since users may write to it
 
 
 class Sqrt(Op, name="sqrt"):
