@@ -201,7 +201,7 @@ def test_softmax_along_another_dimension_is_pytorchs():
     assert [xfused.explain(xfused.softmax, x, dim).kernel for dim in (0, 1)] == ["torch", "native"]
 
 
-@pytest.mark.only_on("cpu", "cpu-avx2", "sanitized")
+@pytest.mark.only_on("cpu", "cpu-avx2", "sanitized-avx2", "sanitized-avx512")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("shape", [(2**17 + 1,), (3, 2**18), (2, 3 * 2**16 + 5), (37, 1)], ids=str)
 def test_mean_of_long_and_short_rows(any_target, dtype, shape):
