@@ -213,6 +213,14 @@ def _checked(rule: policy.Rule) -> policy.Rule:
     return rule
 
 
+def user_choices() -> str:
+    """What steers selection besides the code: plug-ins' kernels, and disabled ones."""
+    devices()
+    plugged = [key for key, kernel in kernels.items() if kernel.kind == "plugin"]
+    disabled = policy.current().disabled | _disabled_by_environment()
+    return " ".join(sorted(map(str, [*plugged, *disabled])))
+
+
 def _objection(op: str, device: str, dtype: torch.dtype) -> str:
     """Why the kernel with exactly this key cannot be used, or ""."""
     kernel = kernels.get((op, device, dtype))

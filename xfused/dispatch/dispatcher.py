@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from xfused import registry
 from xfused.dispatch import library, routes, watchers
 from xfused.dispatch.autograd import Runner, picker
+from xfused.dispatch.compile_cache import join_cache_key
 from xfused.dispatch.parameters import coerce
 from xfused.dispatch.watchers import WATCHERS, run_cached, signature
 from xfused.dispatch.writes import as_tuple, check_destinations, coincide, guarding_writes
@@ -132,6 +133,7 @@ class Dispatcher:
 
     def _whole(self, *args: Any) -> Any:
         """What a compiled or exported graph calls, which may hand it an adapter's tensors."""
+        join_cache_key()
         adapter = _adapter_for(args)
         return adapter.run(self.op, args, ()) if adapter else self._route(*args)
 
