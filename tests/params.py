@@ -1,12 +1,14 @@
 """Test parameters, from the registry and each op's cases."""
 
+import dataclasses
 import functools
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 
 import xfused
+from tests.targets import kernels_restored
 from xfused import registry
 from xfused.dtypes import dtype_name
 from xfused.testing import all_cases
@@ -43,3 +45,13 @@ def kernel_forced(op, device, dtype):
     """strict(), unless the matrix itself says that the op has only its decomposition here."""
     has_kernel = registry.select(op, device, dtype).kernel is not None
     return xfused.strict() if has_kernel else nullcontext()
+
+
+@contextmanager
+def native_when_watched():
+    """Lets a dispatch mode see our kernels where it would otherwise get PyTorch's."""
+    with kernels_restored():
+        for key, kernel in registry.kernels.items():
+            if kernel.when_watched:
+                registry.kernels[key] = dataclasses.replace(kernel, when_watched=None)
+        yield

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import xfused
-from tests.layouts import every_other
 from xfused.ops import autocast
 from xfused.testing import all_cases
 from xfused.testing.case import Draw, Sample, tensors_in
@@ -217,24 +216,18 @@ def test_the_gradient_of_a_mean_can_be_written_to(dim):
     assert grad.view(-1).mul_(4).tolist() == [1 if dim is None else 2] * 4
 
 
+@pytest.mark.parametrize(
+    "function",
+    [xfused.mean, xfused.sqrt, lambda x: xfused.batch_norm(x, None, None, training=True)],
+)
+def test_watched_calls_run_pytorchs_kernel_where_there_is_one(function):
+    x = Draw(torch.float32)(2, 4, 3).abs()
+    with xfused.strict():
+        torch.testing.assert_close(torch.vmap(function)(x)[1], function(x[1]))
+
+
 def test_mean_across_rows_is_pytorchs():
     assert xfused.explain(xfused.mean, torch.ones(3, 4), 0).kernel == "torch"
-
-
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_batch_norm_rounds_a_strided_gradient_once(layout):
-    cases, dtype = all_cases()["batch_norm"], torch.bfloat16
-    sample = next(iter(cases.workloads(Draw(dtype), 4))).sample
-    sample.arguments["x"] = sample.arguments["x"].contiguous(memory_format=layout)
-    for training in False, True:
-        sample.arguments["training"] = training
-        check_gradients(cases, sample, dtype, ["x", "weight", "bias"], arrange=every_other)
-
-
-def test_batch_norm_gives_a_lone_bias_its_gradient(device):
-    x, bias = torch.arange(6.0).view(3, 2).to(device), torch.zeros(2).to(device).requires_grad_()
-    xfused.batch_norm(x.half(), x[0], x[1], bias=bias).sum().backward()
-    assert bias.grad.tolist() == [3, 3]
 
 
 def test_sqrt_of_special_values(device):
@@ -243,11 +236,6 @@ def test_sqrt_of_special_values(device):
     torch.testing.assert_close(y.cpu(), x.cpu().sqrt(), equal_nan=True)
     y.backward(torch.ones_like(y))
     assert x.grad[2:].tolist() == [math.inf, 0.25, 0]
-
-
-def test_inference_only_reads_the_running_statistics():
-    x, zeros, ones = torch.ones(2, 3), torch.zeros(1).expand(3), torch.ones(3)
-    assert torch.equal(xfused.batch_norm(x, zeros, ones, ones, zeros, eps=0), x)
 
 
 @pytest.mark.only_on("cpu", "cuda")

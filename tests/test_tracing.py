@@ -9,7 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import xfused
-from tests.params import each_sample, first_sample, kernel_forced
+from tests.params import each_sample, first_sample, kernel_forced, native_when_watched
 from tests.targets import kernels_restored
 from xfused.testing import all_cases
 from xfused.testing.case import Draw, tensors_in
@@ -54,7 +54,7 @@ class KernelCalls(TorchDispatchMode):
 
 @first_sample()
 def test_opcheck(cases, dtype, sample):
-    with KernelCalls() as calls:
+    with native_when_watched(), KernelCalls() as calls:
         forward_and_backward(cases, sample.to("cpu"), cases.function)
     kinds = [xfused.registry.select(op, "cpu", dtype).kind for op in (cases.op, *cases.grad_ops)]
     assert len(calls.seen) >= min(kinds.count("native"), 2)

@@ -10,6 +10,7 @@ from xfused.dtypes import is_half_dtype
 from xfused.integrations.export import decomposition_table
 from xfused.integrations.patching import patch, unpatch
 from xfused.memory import empty_cache
+from xfused.ops.batch_norm import batch_norm
 from xfused.ops.collectives import c_identity, mp_allreduce
 from xfused.ops.elementwise import (
     fused_elementwise_add,
@@ -31,7 +32,7 @@ from xfused.ops.padding import (
     transpose_remove_padding,
 )
 from xfused.ops.qkv_rope import fused_qkv_rope
-from xfused.ops.reductions import batch_norm, mean, sqrt
+from xfused.ops.reductions import mean, sqrt
 from xfused.ops.rope import fused_rope
 from xfused.ops.rotary_tables import fused_get_rotary_embedding
 from xfused.ops.softmax import softmax

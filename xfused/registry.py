@@ -50,6 +50,7 @@ class Kernel:
     )
     differentiable: bool = False  # made of PyTorch calls that autograd sees through
     objection: Callable[[], str] = str  # why this machine cannot use the kernel, or ""
+    when_watched: "Kernel | None" = None  # runs instead if PyTorch's dispatcher has to see the call
 
 
 @dataclass

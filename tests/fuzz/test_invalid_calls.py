@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import xfused
 from tests.fuzz.settings import each_op, fuzzed, pick_call
+from tests.params import native_when_watched
 from xfused import registry
 from xfused.testing import all_cases
 from xfused.testing.case import Sample, tensors_in
@@ -129,7 +130,7 @@ def test_registered_op(any_target, op, data):
     if registry.select(op, "cpu", pick.dtype).kind != "native":
         pytest.skip("no kernel of ours takes pointers here")
     sample = Sample("fuzzed", **arguments)
-    with KernelCalls() as seen:
+    with native_when_watched(), KernelCalls() as seen:
         if names := differentiable_inputs(cases, sample, cases.decomposed_gradients):
             results, leaves = forward_for_backward(cases.function, sample, names)
             gradients(results, leaves, [result.detach() for result in results])

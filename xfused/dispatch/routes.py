@@ -119,6 +119,8 @@ def _can_stage(call: "Op", selection: Selection, needed: frozenset[str]) -> bool
 def route(call: "Op", opaque: Runner | None) -> Runner:
     """`opaque` calls the kernel through PyTorch's dispatcher, for a call that something watches."""
     selection = check(call)
+    if opaque is not None and selection.kernel and (other := selection.kernel.when_watched):
+        selection = Selection(other.kind, other, "PyTorch's dispatcher has to see the call")
     tensors, kernel = call.tensors(), selection.kernel
     needed = watchers.needing_gradients(tensors)
     transparent = kernel is not None and kernel.differentiable and selection.kind != "fp16-bits"

@@ -10,10 +10,11 @@ from torch.utils import _pytree as pytree
 
 from xfused.dispatch import Op
 from xfused.dispatch.parameters import coerce
+from xfused.ops.batch_norm import BatchNorm
 from xfused.ops.gated import Silu
 from xfused.ops.norm import LayerNorm, RmsNorm, rms_eps
 from xfused.ops.normalisation import inverse_rms, widened
-from xfused.ops.reductions import BatchNorm, Mean, Sqrt
+from xfused.ops.reductions import Mean, Sqrt
 from xfused.ops.softmax import Softmax
 
 aten = torch.ops.aten

@@ -14,7 +14,7 @@ void stage(Arguments& in) {
   const int threads = threads_for(in.launch, 8 * sizeof(T) * rows.count * rows.width);
   parallel_for(threads, rows.count, [&](int64_t begin, int64_t end) {
     const int64_t step = rows.step[source];
-    if (is_transposed<T>(rows, source)) {
+    if (is_transposed<T>(rows, source) && rows.step[out] == 1) {
       return for_each_block(rows, begin, end, [&](auto at, int64_t column, int count, int columns) {
         transpose(rows.at<T>(out, at) + column, rows.stride[rows.outer_rank - 1][out],
                   rows.at<T>(source, at) + column * step, step, count, columns);
@@ -23,8 +23,8 @@ void stage(Arguments& in) {
     for (int64_t row = begin; row < end; ++row) {
       const auto at = rows.offsets(row);
       const AnySpan from{rows.data[source], rows.dtype[source], at.of[source], step};
-      const Span<T> to{rows.at<T>(out, at)};
-      for_each_vector<A>(rows.width, step == 1, [&](auto lanes) XFUSED_LAMBDA {
+      const Span<T> to{rows.at<T>(out, at), rows.step[out]};
+      for_each_vector<A>(rows.width, step == 1 && to.step == 1, [&](auto lanes) XFUSED_LAMBDA {
         store(to, lanes, load_as<A>(from, lanes));
       });
     }

@@ -75,15 +75,19 @@ class Library:
     def register(self, device: str, *, override: bool = False) -> None:
         for module in pkgutil.iter_modules(planners.__path__):
             importlib.import_module(f"{planners.__name__}.{module.name}")
+        theirs = {
+            op: registry.Kernel("torch", run=function, differentiable=True)
+            for op, function in TORCH_KERNELS.items()
+        }
         native: dict[type, list[torch.dtype]] = {}
         for op, (kernel_name, planner) in PLANNERS.items():
             dtypes = native[op] = [
                 each for each in op.dtypes if (kernel_name, each) in self.functions
             ]
-            kernel = registry.Kernel("native", prepare=functools.partial(self._prepare, planner))
+            prepare = functools.partial(self._prepare, planner)
+            kernel = registry.Kernel("native", prepare=prepare, when_watched=theirs.get(op))
             registry.add_kernel(op.name, device, dtypes, kernel, override=override)
-        for op, function in TORCH_KERNELS.items():
-            kernel = registry.Kernel("torch", run=function, differentiable=True)
+        for op, kernel in theirs.items():
             dtypes = [dtype for dtype in op.dtypes if dtype not in native.get(op, ())]
             registry.add_kernel(op.name, device, dtypes, kernel, override=override)
 

@@ -50,7 +50,10 @@ def planner(*ops: type[Op], kernel: str) -> Callable[[F], F]:
 
 
 def torch_kernel(op: type[Op]) -> Callable[[F], F]:
-    """Serves `op` with PyTorch's own kernel where it is not native. The function takes the call."""
+    """Serves `op` with PyTorch's own kernel where it is not native, and when the call is watched.
+
+    The function takes the call.
+    """
 
     def register(function: F) -> F:
         TORCH_KERNELS[op] = function

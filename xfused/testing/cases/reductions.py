@@ -71,6 +71,9 @@ def batch_norm_samples(draw: Draw) -> Iterator[Sample]:
     yield Sample("training", x=draw(4, 6, 5), **_channels(draw, 6), training=True, momentum=0.25)
     yield Sample("float32 parameters", x=draw(9, 7), **_channels(draw, 7, torch.float32))
     yield Sample("batch statistics alone", x=draw(9, 3), **untracked)
+    last = draw(3, 5, 2, 37).permute(0, 3, 1, 2)
+    yield Sample("channels last", x=last, **_channels(draw, 37), training=True)
+    yield Sample("one channel", x=draw(3, 1, 50), **_channels(draw, 1), training=True)
     yield Sample("empty batch", x=draw(0, 3), **_channels(draw, 3), training=True)
 
 
@@ -99,6 +102,9 @@ def _batch_norm_peer(x: Tensor, **channels: Tensor) -> Tensor:
 def batch_norm_workloads(draw: Draw, tokens: int) -> Iterator[Workload]:
     sample = Sample("64 channels of 8 x 8", x=draw(tokens, 64, 8, 8), **_channels(draw, 64))
     yield Workload(sample, {"F.batch_norm": _batch_norm_peer})
+    x = draw(tokens, 8, 8, 64).permute(0, 3, 1, 2)
+    sample = Sample("training, channels last", x=x, **_channels(draw, 64), training=True)
+    yield Workload(sample, {"F.batch_norm": batch_norm_reference})
 
 
 CASES = [
@@ -123,6 +129,7 @@ CASES = [
         batch_norm_samples,
         batch_norm_bad_calls,
         batch_norm_workloads,
+        grad_ops=("batch_norm_grad",),
         constants=("running_mean", "running_var"),
         mutated=("running_mean", "running_var"),
         backward_reads=("x",),
