@@ -62,12 +62,15 @@ void rotate_heads(const HeadStream& stream, const TokenWork<A>& work) {
   const Span<const A> weight{work.weight};
   const bool streaming = work.streaming && pairs % kLanes<A> == 0 && 2 * pairs == width &&
                          y_head * sizeof(T) % kCacheLineBytes == 0;
+  const bool staged = work.streaming && !streaming && HeadRun<T>::serves(width, y_head, 1);
+  HeadRun<T> run;
   const int64_t x_token = stream.x.stride[0], y_token = stream.y.stride[0];
 
   Span<const T> in{stream.x.at<T>(work.token)};
   Span<T> out = output_span(stream.y.at<T>(work.token), 1, width, streaming);
   for (int64_t first = 0; first < heads; first += kLanes<A>) {
     const int count = lesser<int64_t>(kLanes<A>, heads - first);
+    if (staged) out.data = run.data;
     Vec<A> scales;
     if constexpr (Normed) {
       TileReduction<A, 1> squares;
@@ -82,7 +85,7 @@ void rotate_heads(const HeadStream& stream, const TokenWork<A>& work) {
     for (int i = 0; i < count; ++i, in.data += x_head, out.data += y_head) {
       if (work.from_memory) {
         prefetch(in.data + x_token, width);
-        if (!out.streaming) prefetch(out.data + y_token, width);
+        if (!out.streaming && !staged) prefetch(out.data + y_token, width);
       }
       const A scale = Normed ? scales[i] : A(1);
       const auto read = [&](auto lanes) XFUSED_LAMBDA {
@@ -98,6 +101,7 @@ void rotate_heads(const HeadStream& stream, const TokenWork<A>& work) {
         });
       }
     }
+    if (staged) run.stream_to(stream.y.at<T>(work.token, first), count * width);
   }
 }
 

@@ -21,16 +21,21 @@ void rotate_tile(const View<4>& x, const View<4>& y, int64_t batch, int64_t firs
   const int64_t pairs = FixedPairs ? FixedPairs : any_pairs, vectors = ceil_div(pairs, kLanes<A>);
   const int64_t x_step = FixedPairs ? 1 : x.stride[3], y_step = FixedPairs ? 1 : y.stride[3];
   const int64_t heads = x.shape[2], x_head = x.stride[2], y_head = y.stride[2];
-  const int64_t group = x.stride[1] < x_head && tokens > 1 ? kHeadStreams : heads;
   const int64_t copied = x.data == y.data ? 0 : x.shape[3] - 2 * pairs;
   const bool streaming = from_memory && x.data != y.data && pairs % kLanes<A> == 0 && copied == 0 &&
                          y_head * sizeof(T) % kCacheLineBytes == 0;
+  const bool staged = from_memory && x.data != y.data && !streaming &&
+                      HeadRun<T>::serves(x.shape[3], y_head, y_step);
+  const int64_t group = x.stride[1] < x_head && tokens > 1 ? kHeadStreams
+                        : staged                           ? kLanes<A>
+                                                           : heads;
+  HeadRun<T> run;
 
   for (int64_t head = 0; head < heads; head += group) {
     const int64_t count = lesser(group, heads - head);
     for (int64_t token = 0; token < tokens; ++token) {
       const T* const source = x.at<T>(batch, first + token, head);
-      T* const target = y.at<T>(batch, first + token, head);
+      T* const target = staged ? run.data : y.at<T>(batch, first + token, head);
       constexpr int held_vectors = ceil_div(FixedPairs ? FixedPairs : 1, kLanes<A>);
       Rotation<Vec<A>> held[held_vectors];
       XFUSED_UNROLL
@@ -42,7 +47,7 @@ void rotate_tile(const View<4>& x, const View<4>& y, int64_t batch, int64_t firs
       for (int64_t i = 0; i < count; ++i, in.data += x_head, out.data += y_head) {
         if (FixedPairs && from_memory) {  // the hardware loses track at each jump between q and k
           prefetch(in.data + x.stride[1], 2 * FixedPairs);
-          if (!out.streaming) prefetch(out.data + y.stride[1], 2 * FixedPairs);
+          if (!out.streaming && !staged) prefetch(out.data + y.stride[1], 2 * FixedPairs);
         }
         const auto read = [&](auto lanes) XFUSED_LAMBDA { return load(in, lanes); };
         rotate_head<Interleaved, FixedPairs>(rotation, pairs, x_step == 1 && y_step == 1, read,
@@ -52,6 +57,7 @@ void rotate_tile(const View<4>& x, const View<4>& y, int64_t batch, int64_t firs
         copy_span<T>({source + i * x_head + 2 * pairs * x_step, x_step},
                      {target + i * y_head + 2 * pairs * y_step, y_step}, copied);
       }
+      if (staged) run.stream_to(y.at<T>(batch, first + token, head), count * y_head);
     }
   }
 }

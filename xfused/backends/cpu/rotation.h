@@ -1,6 +1,7 @@
 // Rotations as vectors of pairs: loading pairs from a row, and making a token's rotation.
 #pragma once
 
+#include "cpu/bytes.h"
 #include "cpu/parallel.h"
 #include "native/rope.h"
 
@@ -81,6 +82,23 @@ auto with_usual_pairs([[maybe_unused]] int64_t pairs, Body&& body) {
   }
   return body(std::integral_constant<int, 0>{});
 }
+
+// Heads that are not whole vectors cannot be streamed as they are rotated. If they are adjacent,
+// a run of them is rotated into this buffer, and streamed from there.
+template <class T>
+struct HeadRun {
+  static constexpr int64_t kElements = (8 << 10) / sizeof(T);
+
+  static XFUSED_INLINE bool serves(int64_t width, int64_t head_stride, int64_t step) {
+    return step == 1 && head_stride == width && kLanes<Compute<T>> * width <= kElements;
+  }
+
+  XFUSED_INLINE void stream_to(T* target, int64_t elements) const {
+    copy_bytes(target, data, elements * sizeof(T), true);
+  }
+
+  alignas(kCacheLineBytes) T data[kElements];
+};
 
 // Rotates the first 2 * pairs elements of a head. `read(lanes)` loads from the input.
 template <bool Interleaved, int FixedPairs, class T, class Read>
