@@ -1,6 +1,7 @@
 """The `xfused` command."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import xfused
 from tests.targets import kernels_restored
 from xfused import registry
+from xfused.bench import timing
 from xfused.cli import main, matrix
 from xfused.cli.coverage import verify
 from xfused.testing import all_cases
@@ -18,6 +20,14 @@ def test_coverage_as_json_is_the_registry(capsys):
     cells = [registry.Cell(**cell) for cell in json.loads(capsys.readouterr().out)]
     assert cells == xfused.coverage()
     assert registry.Cell("fused_rope", "cpu", "bfloat16", "native", True, "") in cells
+
+
+def test_the_overhead_report_has_calls_and_the_import(capsys, monkeypatch):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    assert main(["bench", "--overhead", "--device", "cpu"]) == 0
+    assert re.search(
+        r"rms_norm +\d.*import xfused, after torch: \d+ ms", capsys.readouterr().out, re.S
+    )
 
 
 @pytest.mark.parametrize("form", ["table", "markdown", "html"])

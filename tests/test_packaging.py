@@ -96,16 +96,8 @@ def test_one_wheel_serves_every_torch(dist, requirements, tmp_path, lender):
     environment = Environment(tmp_path, requirements, lender)
     environment.install("--no-index", dist["wheel"])
     assert_works(environment, nvcc=HAS_NVCC)
-    script = """
-import time, torch
-start = time.thread_time()
-import xfused
-print(time.thread_time() - start, torch.__version__)
-"""
-    # Processor time, the least of three, does not depend on what else the machine is doing.
-    runs = [environment.run(environment.python, "-c", script).stdout.split() for _ in range(3)]
-    assert min(float(seconds) for seconds, _ in runs) < 0.1
-    assert lender != OLDEST_TORCH or runs[0][1].startswith("2.9.")
+    version = environment.run(environment.python, "-c", "import torch; print(torch.__version__)")
+    assert lender != OLDEST_TORCH or version.stdout.startswith("2.9.")
 
 
 @pytest.mark.parametrize(

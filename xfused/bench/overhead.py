@@ -1,4 +1,8 @@
-"""The cost of a call on tensors of 8 elements, against `torch.add`."""
+"""Fixed costs: of a call on tensors of 8 elements, against `torch.add`, and of the import."""
+
+import statistics
+import subprocess
+import sys
 
 import torch
 
@@ -53,3 +57,10 @@ def _tiny_calls(device: str) -> dict[str, Thunk]:
 def call_times(device: str) -> dict[str, float]:
     """In microseconds, with BASELINE among them."""
     return race(_tiny_calls(device), device)
+
+
+def import_time() -> float:
+    """The milliseconds that `import xfused` adds to a new process that has imported torch."""
+    script = "import timeit, torch; print(timeit.timeit('import xfused', 'gc.enable()', number=1))"
+    command = [sys.executable, "-c", script]
+    return 1e3 * statistics.median(float(subprocess.check_output(command)) for _ in range(3))

@@ -46,9 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="eager",
         help="how xfused is called",
     )
-    add(
-        "--overhead", action="store_true", help="time calls on 8 elements against torch.add instead"
-    )
+    add("--overhead", action="store_true", help="time the import, and calls on 8 elements, instead")
     add("--threads", type=positive, help="default: PyTorch's")
     add("--json", type=output_file, metavar="FILE", help="write every contender's time")
     add("--plot", type=output_file, metavar="FILE", help="draw speed against size")
@@ -98,6 +96,7 @@ def run(options: argparse.Namespace) -> int:
         options.fail("NumPy arrays live on the CPU")
     if options.overhead:
         wide_console().print(report.overhead_table(overhead.call_times(device)))
+        print(f"import xfused, after torch: {overhead.import_time():.0f} ms")
         return 0
 
     ops = options.ops or sorted(all_cases())
