@@ -1,6 +1,8 @@
-// Moves batches of vectors between registers and the rows of an elementwise op. Whole batches of
-// adjacent elements in the kernel's own type are inlined; one function serves everything else.
+// Moves batches of vectors between registers and the rows of an elementwise op. Adjacent elements
+// in the kernel's own type are inlined; one function serves everything else.
 #pragma once
+
+#include <algorithm>
 
 #include "cpu/parallel.h"
 #include "native/elementwise.h"
@@ -8,6 +10,9 @@
 namespace xfused::pointwise {
 
 constexpr int kBatchVectors = 4;
+
+// Whether a load or store of some lanes is one instruction, and so worth inlining.
+constexpr bool kMasksLanes = kVectorBytes == 64;
 
 // Shorter rows would spend too many of their cache lines on ragged ends.
 constexpr int64_t kStreamedWidth = 512;
@@ -119,7 +124,8 @@ class Strip {
         dtype_(rows.dtype[k]),
         plain_(dtype_ == kDTypeOf<T> && step_ == 1),
         constant_(absent) {
-    if (rows.has(k) && step_ == 0) constant_ = first(data_, dtype_, offset_);
+    if (!rows.has(k) || step_ != 0) return;
+    constant_ = dtype_ == kDTypeOf<T> ? element_as<A>(elements()) : first(data_, dtype_, offset_);
   }
 
   XFUSED_INLINE explicit operator bool() const { return dtype_ != DType::kAbsent; }
@@ -150,6 +156,11 @@ class Strip {
       batch = load_whole(span);
     } else if (std::is_same_v<Count, Direct<T>> || step_ == 0) {
       XFUSED_EACH(i, kBatchVectors) batch[i] = splat<Vec<A>>(constant_);
+    } else if (kMasksLanes && plain_) {
+      const Span<const T> span{elements() + at};
+      XFUSED_EACH(i, kBatchVectors) {
+        batch[i] = to_working<A, T>(load_stored<StoredFor<T, A>>(span, part_of(i, count)));
+      }
     } else {
       VecBatch<T> spilled;
       load_any(data_, dtype_, offset_ + at * step_, step_, count, spilled);
@@ -163,6 +174,11 @@ class Strip {
     if (std::is_same_v<Count, Direct<T>> ||
         __builtin_expect(count == kBatchElements<T> && stores_directly(at), 1)) {
       store_whole(Span<T>{elements() + at, 1, streaming_}, batch);
+    } else if (kMasksLanes && plain_ && !streaming_) {
+      XFUSED_EACH(i, kBatchVectors) {
+        const Part part = part_of(i, count);
+        if (part.count) store_stored(Span<T>{elements() + at}, part, from_working<T>(batch[i]));
+      }
     } else {
       VecBatch<T> spilled;
       XFUSED_EACH(i, kBatchVectors) spilled[i] = batch[i];
@@ -171,8 +187,14 @@ class Strip {
     }
   }
 
+  XFUSED_INLINE void store_first(A value) const { store_one(data_, dtype_, offset_, value); }
+
  private:
   XFUSED_INLINE T* elements() const { return reinterpret_cast<T*>(data_) + offset_; }
+
+  static XFUSED_INLINE Part part_of(int vector, int count) {
+    return {vector * kLanes<A>, std::clamp(count - vector * kLanes<A>, 0, kLanes<A>)};
+  }
 
   __attribute__((noinline)) static A first(const char* data, DType dtype, int64_t offset) {
     A value;

@@ -33,16 +33,11 @@ struct BatchNormArgs {
 };
 
 double read(const View<1>& view, int64_t channel) {
-  return with_float_type(
-      view.dtype, [&](auto type) -> double { return widen_one(view.at<decltype(type)>(channel)); });
+  return first_as<double>({view.data, view.dtype, view.offset(channel), 1});
 }
 
 void write(const View<1>& view, int64_t channel, double value) {
-  if (!view) return;
-  with_float_type(view.dtype, [&](auto type) {
-    using Out = decltype(type);
-    store(Span<Out>{view.at<Out>(channel)}, Part{0, 1}, splat<Vec<Compute<Out>>>(value));
-  });
+  if (view) store_one(view.data, view.dtype, view.offset(channel), value);
 }
 
 // Visits rows in order. Rows are often so short that a division for each would show.

@@ -19,6 +19,18 @@ XFUSED_INLINE void fill_vectors(uint8_t* to, int64_t bytes, Value&& value) {
   store_stored(Span<uint8_t>{to}, Whole{last}, value(Whole{last}));
 }
 
+// Two writes that may overlap cover less than a vector. Each, of a constant size, is one
+// instruction.
+template <int Size = kVectorBytes / 2, class Library>
+XFUSED_INLINE void write_short(int64_t bytes, Library&& library) {
+  if (bytes >= Size) {
+    library(0, Size);
+    if (bytes > Size) library(bytes - Size, Size);
+  } else if constexpr (Size > 1) {
+    write_short<Size / 2>(bytes, library);
+  }
+}
+
 // `library(at, count)` writes any part of the run.
 template <class Value, class Library>
 XFUSED_INLINE void write_bytes(uint8_t* to, int64_t bytes, bool streaming, Value&& value,
@@ -33,8 +45,8 @@ XFUSED_INLINE void write_bytes(uint8_t* to, int64_t bytes, bool streaming, Value
     if (end < bytes) library(end, bytes - end);
   } else if (bytes >= kVectorBytes && bytes < kLongRunBytes) {
     fill_vectors(to, bytes, value);
-  } else if (bytes == 16) {  // Paddle's packed K: a constant size is one instruction
-    library(0, 16);
+  } else if (bytes < kVectorBytes) {
+    write_short(bytes, library);
   } else {
     library(0, bytes);
   }

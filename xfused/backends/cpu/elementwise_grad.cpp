@@ -1,5 +1,6 @@
 // The backward pass of the elementwise ops and the gated activations.
 #include "cpu/activator.h"
+#include "cpu/reduce.h"
 
 namespace xfused::pointwise {
 namespace {
@@ -13,16 +14,14 @@ class TileSums {
  public:
   XFUSED_INLINE TileSums(A* buffer, bool sums_columns, int64_t columns)
       : sums_(buffer), column_mask_(sums_columns ? 0 : -1) {
-    if (sums_) memset(sums_, 0, ((columns & column_mask_) + kElements) * sizeof(A));
+    if (!sums_) return;
+    if (sums_columns) memset(sums_, 0, kElements * sizeof(A));
+    else memset(sums_, 0, (columns + kElements) * sizeof(A));
   }
 
   XFUSED_INLINE void add(int64_t at, int count, VecBatch<T> terms) const {
     if (count < kElements) {  // the lanes past the end hold anything, even NaN
-      Vec<A> position;
-      XFUSED_EACH(lane, kLanes<A>) position[lane] = lane;
-      XFUSED_EACH(i, kBatchVectors) {
-        terms[i] = position < static_cast<A>(count - i * kLanes<A>) ? terms[i] : Vec<A>{};
-      }
+      XFUSED_EACH(i, kBatchVectors) terms[i] = padded(terms[i], Part{0, count - i * kLanes<A>}, 0);
     }
     const Span<A> span{sums_ + (at & column_mask_)};
     XFUSED_EACH(i, kBatchVectors) {
@@ -33,21 +32,19 @@ class TileSums {
 
   __attribute__((noinline)) static void finish(const ElementwiseGradArgs<A>& args, const Tile& tile,
                                                A* sums) {
-    int64_t columns = tile.columns;
-    if (args.sums_columns()) {
-      double wide[kElements];  // the last additions have the largest terms, and so the most error
-      for (int at = 0; at < kElements; ++at) wide[at] = sums[at];
-      XFUSED_UNROLL
-      for (int half = kElements / 2; half > 0; half /= 2) {
-        for (int at = 0; at < half; ++at) wide[at] += wide[at + half];
-      }
-      sums[0] = static_cast<A>(wide[0]);
-      columns = 1;
-    }
     const int64_t offset = args.rows.offsets(tile.first_row).of[kSums];
     const Strip<T> out(args.rows, kSums, offset + tile.split * args.split_stride,
                        tile.first_column);
-    for_each_batch<T>(columns, 0, false, [&](int64_t at, int count) XFUSED_LAMBDA {
+    if (args.sums_columns()) {
+      // The last additions have the largest terms, and so the most error.
+      Vec<double> total{};
+      for (int at = 0; at < kElements; at += kLanes<double>) {
+        const auto terms = load_stored<Vector<A, kLanes<double>>>(Span<A>{sums}, Whole{at});
+        total += __builtin_convertvector(terms, Vec<double>);
+      }
+      return out.store_first(static_cast<A>(sum_lanes(total)));
+    }
+    for_each_batch<T>(tile.columns, 0, false, [&](int64_t at, int count) XFUSED_LAMBDA {
       VecBatch<T> batch;
       XFUSED_EACH(i, kBatchVectors) batch[i] = load(Span<A>{sums + at}, Whole{i * kLanes<A>});
       out.store(at, count, batch);

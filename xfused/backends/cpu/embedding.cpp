@@ -5,6 +5,8 @@
 namespace xfused {
 namespace {
 
+constexpr int64_t kShortRow = 256, kTermsAhead = 8;
+
 template <class W>
 void clear_span(Span<W> span, int64_t width) {
   for_each_vector<W>(width, span.step == 1,
@@ -37,13 +39,15 @@ void c_embedding(Arguments& in) {
 }
 
 // A counting sort, which keeps each row's tokens in order, so that sums repeat bit for bit.
-void group_by_row(const RowSumArgs& args, const char* name) {
-  const auto for_each_held = [&](auto&& body) {
+// `args` is a copy, which the compiler knows that no store changes.
+void group_by_row(const RowSumArgs args, const char* name) {
+  const Shard shard = args.shard;
+  const auto for_each_held = [&](auto&& body) XFUSED_LAMBDA {
     for (int64_t token = 0; token < args.tokens.count; ++token) {
       const auto at = args.tokens.offsets(token);
       const int64_t id = args.id(at);
-      args.shard.require_valid(name, id);
-      if (const int64_t row = args.shard.row_of(id); row >= 0) body(row, at.of[args.kGrad]);
+      if (!in_range(id, shard.limit())) shard.require_valid(name, id);
+      if (const int64_t row = shard.row_of(id); row >= 0) body(row, at.of[args.kGrad]);
     }
   };
   memset(args.ends, 0, (args.shard.rows + 1) * sizeof(int64_t));
@@ -56,10 +60,20 @@ template <class T>
 void sum_terms(Span<const T> grad, const int64_t* terms, int64_t count, Span<T> out,
                int64_t width) {
   using A = Compute<T>;
+  const bool adjacent = grad.step == 1 && out.step == 1;
+  if (width <= kShortRow) {  // the terms stay in the cache, so the sums can stay in a register
+    return for_each_vector<A>(width, adjacent, [&](auto lanes) XFUSED_LAMBDA {
+      Vec<A> sum{};
+      for (int64_t term = 0; term < count; ++term) {
+        sum += load(Span<const T>{grad.data + terms[term], grad.step}, lanes);
+      }
+      store(out, lanes, sum);
+    });
+  }
   const Span<A> sums{count > 1 ? scratch<A>(width) : nullptr};
   for (int64_t term = 0; term < count; ++term) {
     const Span<const T> addend{grad.data + terms[term], grad.step};
-    for_each_vector<A>(width, grad.step == 1 && out.step == 1, [&](auto lanes) XFUSED_LAMBDA {
+    for_each_vector<A>(width, adjacent, [&](auto lanes) XFUSED_LAMBDA {
       const Vec<A> sum = (term == 0 ? Vec<A>{} : load(sums, lanes)) + load(addend, lanes);
       term + 1 == count ? store(out, lanes, sum) : store(sums, lanes, sum);
     });
@@ -74,7 +88,8 @@ void sum_into_rows(Arguments& in) {
   const int64_t rows = args.shard.rows, width = pieces.width;
   if (rows == 0) return;
   // Threads get equal traffic, rather than equal rows: common ids gather at a vocabulary's start.
-  const int64_t work = rows + args.ends[rows - 1], bytes = work * pieces.count * width * sizeof(T);
+  const int64_t terms = args.ends[rows - 1], work = rows + terms;
+  const int64_t bytes = work * pieces.count * width * sizeof(T);
   const auto first_row = [&](int64_t unit) {
     int64_t low = 0, high = rows;
     while (low < high) {
@@ -88,6 +103,10 @@ void sum_into_rows(Arguments& in) {
   parallel_for(threads_for(in.launch, bytes), work, [&](int64_t begin, int64_t end) {
     for (int64_t row = first_row(begin), last = first_row(end); row < last; ++row) {
       const int64_t first = row == 0 ? 0 : args.ends[row - 1], count = args.ends[row] - first;
+      const int64_t soon = lesser(first + kTermsAhead, terms);
+      for (int64_t term = soon; width <= kShortRow && term < lesser(soon + count, terms); ++term) {
+        prefetch(pieces.at<T>(args.kGrad, {}) + args.terms[term], width);
+      }
       for (int64_t piece = 0; piece < pieces.count; ++piece) {
         const auto at = pieces.offsets(piece);
         const auto out = output_span(pieces.at<T>(args.kOut, at) + row * args.row_stride,

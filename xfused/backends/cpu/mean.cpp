@@ -21,13 +21,9 @@ void average_rows(const Rows<2>& rows, Compute<T> divisor, int64_t begin, int64_
           [](auto, Vec<A> values, auto& sums) XFUSED_LAMBDA { sums[0] += values; });
     }
     const Vec<A> means = totals.sums()[0] / divisor;
-    with_float_type(rows.dtype[kOut], [&](auto type) {
-      using Out = decltype(type);
-      for (int i = 0; i < count; ++i) {
-        store(Span<Out>{rows.at<Out>(kOut, offsets[i])}, Part{0, 1},
-              splat<Vec<Compute<Out>>>(means[i]));
-      }
-    });
+    for (int i = 0; i < count; ++i) {
+      store_one(rows.data[kOut], rows.dtype[kOut], offsets[i].of[kOut], means[i]);
+    }
   }
 }
 

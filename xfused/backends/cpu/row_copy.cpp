@@ -161,6 +161,50 @@ void move_tokens(const Launch& launch, const CopyArgs& args, int64_t bytes_per_e
   });
 }
 
+// A lookup of short rows, where the tiles' bookkeeping would cost more than the copies.
+template <class W, class Index>
+void gather_short_rows(const Launch& launch, const CopyPart& part, const GatherMap& map) {
+  const auto* const index = reinterpret_cast<const Index*>(map.index.data[0]);
+  const int64_t count = map.index.count, step = map.index.stride[0][0], table_rows = map.rows;
+  bool all_in_range = true;
+  for (int64_t i = 0; i < count; ++i) all_in_range &= in_range(index[i * step], table_rows);
+  for (int64_t i = 0; !all_in_range && i < count; ++i) map.check(i).raise();
+
+  const int64_t width = part.rows.width, row_bytes = width * sizeof(W);
+  const int64_t bytes = 2 * count * std::max<int64_t>(row_bytes, kCacheLineBytes / 2);
+  const bool streaming = should_stream(bytes);
+  parallel_for(threads_for(launch, bytes), count, [=, &part](int64_t begin, int64_t end) {
+    const auto copy = [=, to = part.rows.at<W>(part.kTo, {}),
+                       from = part.rows.at<W>(part.kFrom, {}),
+                       stride = part.from_stride.minor](int64_t elements) XFUSED_LAMBDA {
+      for (int64_t i = begin; i < end; ++i) {
+        copy_bytes(to + i * elements, from + index[i * step] * stride, elements * sizeof(W),
+                   streaming);
+      }
+    };
+    width == 1 ? copy(1) : copy(width);
+  });
+}
+
+// False if the call is of another kind.
+template <class W>
+bool try_short_gather(const Launch& launch, const CopyArgs& args) {
+  const CopyPart& part = args.parts[0];
+  const Rows<2>& rows = part.rows;
+  const bool one_short_run = rows.count == 1 && rows.step[part.kTo] == 1 &&
+                             rows.step[part.kFrom] == 1 &&
+                             rows.width * int64_t{sizeof(W)} < kLongRunBytes;
+  return one_short_run && args.map.visit([&](const auto& map) {
+    if constexpr (std::is_same_v<decltype(map), const GatherMap&>) {
+      if (map.index.outer_rank > 1) return false;
+      const bool wide = map.index.dtype[0] == DType::kInt64;
+      (wide ? gather_short_rows<W, int64_t> : gather_short_rows<W, int32_t>)(launch, part, map);
+      return true;
+    }
+    return false;
+  });
+}
+
 template <class T>
 void copy_rows(Arguments& in) {
   const CopyArgs args(in);
@@ -168,7 +212,7 @@ void copy_rows(Arguments& in) {
     with_float_type(args.parts[0].rows.dtype[CopyPart::kFrom], [&](auto type) {
       move_tokens(in.launch, args, sizeof(type) + 1, quantize_tile<decltype(type)>);
     });
-  } else {
+  } else if (!try_short_gather<Word<T>>(in.launch, args)) {
     move_tokens(in.launch, args, 2 * sizeof(T), copy_tile<Word<T>>);
   }
 }

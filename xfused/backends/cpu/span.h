@@ -201,6 +201,24 @@ XFUSED_INLINE Vec<A> load_as(const AnySpan& span, Lanes lanes) {
   }
 }
 
+template <class A>
+XFUSED_INLINE A first_as(const AnySpan& span) {
+  return with_float_type(span.dtype, [&](auto type) XFUSED_LAMBDA {
+    return static_cast<A>(
+        widen_one(reinterpret_cast<const decltype(type)*>(span.data) + span.offset));
+  });
+}
+
+// Writes one element of a floating type that is known only at run time.
+template <class A>
+XFUSED_INLINE void store_one(char* data, DType dtype, int64_t offset, A value) {
+  with_float_type(dtype, [&](auto type) XFUSED_LAMBDA {
+    using T = decltype(type);
+    const auto stored = narrow<T>(splat<Vec<Compute<T>>>(value));
+    memcpy(data + offset * sizeof(T), &stored, sizeof(T));
+  });
+}
+
 // Asks for `count` elements to be brought into L2. Any address is safe.
 template <class T>
 XFUSED_INLINE void prefetch(const T* data, int64_t count) {

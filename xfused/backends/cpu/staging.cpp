@@ -24,6 +24,12 @@ void stage(Arguments& in) {
       const auto at = rows.offsets(row);
       const AnySpan from{rows.data[source], rows.dtype[source], at.of[source], step};
       const Span<T> to{rows.at<T>(out, at), rows.step[out]};
+      if (step == 0) {  // such as the gradient of a sum
+        const auto repeated = narrow<T>(splat<Vec<A>>(first_as<A>(from)));
+        for_each_vector<A>(rows.width, to.step == 1,
+                           [&](auto lanes) XFUSED_LAMBDA { store_stored(to, lanes, repeated); });
+        continue;
+      }
       for_each_vector<A>(rows.width, step == 1 && to.step == 1, [&](auto lanes) XFUSED_LAMBDA {
         store(to, lanes, load_as<A>(from, lanes));
       });
