@@ -1,5 +1,6 @@
 """Broadcasting, dtypes, destinations and gradient sums of the fused elementwise ops."""
 
+import functools
 import itertools
 import math
 import weakref
@@ -119,6 +120,60 @@ def test_many_short_rows(any_target, dtype, x_shape, y_shape):
     with xfused.strict():
         assert sub(x, y).equal(expected)
         assert sub(x, y, out=max(x, y, key=torch.numel)).equal(expected)
+
+
+@pytest.mark.only_on(*NATIVE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("trained", ["x", "y", "xy"])
+@pytest.mark.parametrize("activation", ["", "relu"])
+@pytest.mark.parametrize(
+    ("x_shape", "y_shape"),
+    [
+        ((6001, 3), (3,)),
+        ((1024, 16), (16,)),
+        ((9, 50, 7, 7), (50, 1, 1)),
+        ((300, 5, 4, 3), (5, 1, 3)),
+        ((5,), (4000, 5)),
+        ((900, 7), (900, 1)),
+    ],
+    ids=str,
+)
+def test_gradients_of_many_short_rows(any_target, dtype, trained, activation, x_shape, y_shape):
+    """Small whole numbers, so that every sum is exact until it is rounded."""
+
+    def gradients(function, dtype, device):
+        torch.manual_seed(0)
+        x, y = (torch.randint(-3, 4, shape).to(device, dtype) for shape in (x_shape, y_shape))
+        leaves = [{"x": x, "y": y}[name].requires_grad_() for name in trained]
+        out = function(x, y)
+        grad = torch.randint(-3, 4, out.shape).to(device, dtype)
+        return out, *torch.autograd.grad(out, leaves, grad)
+
+    with xfused.strict():
+        fused = functools.partial(sub, fuse_activation=activation)
+        actual = gradients(fused, dtype, any_target.device)
+    plain = (lambda x, y: (x - y).relu()) if activation else torch.sub
+    for got, wanted in zip(actual, gradients(plain, torch.float64, "cpu"), strict=True):
+        assert got.cpu().equal(wanted.to(dtype))
+
+
+@pytest.mark.only_on(*NATIVE)
+def test_a_column_with_a_destination_that_is_the_other_operand(any_target):
+    x, column = (torch.randint(50, (900, n)).to(any_target.device, torch.float32) for n in (7, 1))
+    expected = x - column
+    assert sub(x, column, out=x).equal(expected)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_symbolic_size_as_the_number(strict):
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return div(x, x.shape[0]), mul(x, 1 / x.shape[0])
+
+    sizes = ({0: torch.export.Dim("rows", max=100)},)
+    exported = torch.export.export(Scaled(), (torch.ones(4),), dynamic_shapes=sizes, strict=strict)
+    for result in exported.module()(torch.ones(8)):
+        assert result.tolist() == [0.125] * 8
 
 
 def test_a_half_gradient_is_summed_in_float32(target):

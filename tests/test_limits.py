@@ -155,6 +155,35 @@ def test_no_temporary_is_the_size_of_an_input(target, op, layout, share):
     assert sum(buffer.nbytes for buffer in scratch) <= share * largest
 
 
+@pytest.mark.only_on("cpu", "cpu-avx2", "cpu-baseline", "sanitized")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("width", "rotary_dim"), [(80, None), (128, 48)])
+def test_rotations_that_bypass_the_cache_match_those_that_do_not(
+    any_target, dtype, width, rotary_dim
+):
+    heads = 19
+    tokens = (24 << 20) // (3 * heads * width * dtype.itemsize)
+    qkv, positions = torch.randn(tokens, 3 * heads * width).to(dtype), torch.arange(tokens)
+
+    def rotated(qkv, positions):
+        q, norm = qkv.view(len(qkv), -1, width), torch.full([width], 0.5, dtype=dtype)
+        fused = xfused.fused_qkv_rope(
+            qkv,
+            positions,
+            num_heads=heads,
+            head_dim=width,
+            rotary_dim=rotary_dim,
+            q_norm_weight=norm,
+        )
+        return *fused, xfused.fused_rope(
+            q, position_ids=positions, layout="thd", rotary_dim=rotary_dim
+        )
+
+    parts = map(rotated, qkv.chunk(8), positions.chunk(8))
+    for whole, pieces in zip(rotated(qkv, positions), zip(*parts, strict=True), strict=True):
+        assert whole.equal(torch.cat(pieces))
+
+
 def test_cached_routes_are_bounded():
     for width in range(1, 2 * MAX_CACHED_ROUTES):
         xfused.silu(torch.ones(width))

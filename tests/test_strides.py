@@ -56,3 +56,4 @@ def test_a_transposed_operand_of_several_blocks(any_target, dtype, turned):
     sample.arguments[turned] = sample.arguments[turned].mT.contiguous().mT
     with kernel_forced("swiglu", any_target.device, dtype):
         check_values(all_cases()["swiglu"], sample, dtype)
+        check_gradients(all_cases()["swiglu"], sample, dtype, ["gate", "up"])

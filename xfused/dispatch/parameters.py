@@ -15,6 +15,7 @@ from xfused.dtypes import FLOATS, INDICES, as_dtype, dtype_name
 FloatTensor = Annotated[Tensor, "float"]
 IndexTensor = Annotated[Tensor, "index"]  # int32 or int64; a list of ints is accepted too
 Number = Annotated[int | float, "number"]
+REALS = (numbers.Real, torch.SymFloat, torch.SymInt)
 
 # A conversion returns None for a value that it cannot take. torch.compile traces these, and in
 # torch 2.9 it cannot trace `isinstance(value, A | B)`.
@@ -33,10 +34,12 @@ def _integer(value: Any) -> Any:
 
 
 def _real(value: Any) -> Any:
-    return float(value) if isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)) else None
+    return float(value) if isinstance(value, REALS) else None
 
 
 def _number(value: Any) -> Any:
+    if isinstance(value, (torch.SymInt, torch.SymFloat)):
+        return value
     return int(value) if isinstance(value, numbers.Integral) else _real(value)
 
 

@@ -1,7 +1,6 @@
 """Broadcasting arithmetic, fused with scales and an activation."""
 
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from xfused.dispatch import Gradients, Op
-from xfused.dispatch.parameters import Number
+from xfused.dispatch.parameters import REALS, Number
 from xfused.dispatch.watchers import has_host_values
 from xfused.dtypes import FLOATS, INDICES, compute_dtype, dtype_name
 from xfused.ops.activations import NAMED, Activation
@@ -238,10 +237,10 @@ class ElementwiseGrad(Elementwise):
             raise self.invalid(expected, f"{dtype_name(self.grad.dtype)} {list(self.grad.shape)}")
 
     def allocate(self) -> tuple[Tensor, ...]:
+        # Gradients of one shape share a layout, so that a kernel writes both along its rows.
+        models = [*([self.grad] if self.is_linear else []), *self.operands().values()]
         return tuple(
-            torch.empty_like(
-                self.grad if self.is_linear and x.shape == self.grad.shape else x, dtype=x.dtype
-            )
+            torch.empty_like(next(each for each in models if each.shape == x.shape), dtype=x.dtype)
             for x in self.wanted().values()
         )
 
@@ -321,7 +320,7 @@ def _define(operator: str, symbol: str) -> tuple[type[Elementwise], Callable[...
             fuse_alpha, fuse_beta: the activation's parameters; None gives the textbook values.
             fused_unsqueeze2_axes: dimensions of size 1 to insert, counted in the final shape.
         """
-        is_number = not isinstance(y, Tensor) and isinstance(y, numbers.Real)
+        is_number = not isinstance(y, Tensor) and isinstance(y, REALS)
         args = (
             x,
             None if is_number else y,

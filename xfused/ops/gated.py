@@ -119,7 +119,7 @@ class GatedGrad(Gated):
         _require_like(self, "grad", self.halves()[0])
 
     def allocate(self) -> tuple[Tensor, ...]:
-        return tuple(torch.empty_like(x) for x in (self.gate, self.up) if x is not None)
+        return tuple(torch.empty_like(self.gate) for x in (self.gate, self.up) if x is not None)
 
     def decompose(self) -> tuple[Tensor, ...]:  # type: ignore[override]
         (gate, up), grad, activation = self.halves(), self.incoming, self.activation

@@ -86,6 +86,10 @@ class Recorder:
         """An uninitialised buffer that lasts for one call."""
         return self.allocated(torch.empty(shape, dtype=dtype, device="meta"))
 
+    def owns(self, view: Tensor) -> bool:
+        """Whether the call allocates this memory, which is then no argument's."""
+        return self.slot_of(view) >= len(self.slots) - len(self.allocators)
+
     def launch(
         self, kernel: str, dtype: torch.dtype, tensors: Sequence[Tensor | None], *scalars: float
     ) -> None:

@@ -76,6 +76,21 @@ class Staging:
             yield outputs, inputs
 
 
+def turned_into(
+    recorder: Recorder, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """`inputs`, with transposed ones copied to the outputs. The kernel must work in place."""
+    free = [
+        out for out in outputs if out is not None and out.stride(-1) == 1 and recorder.owns(out)
+    ]
+    turned = list(inputs)
+    for at, x in enumerate(inputs):
+        is_transposed = x is not None and x.ndim > 1 and x.stride(-1) > x.stride(-2) == 1
+        if x is not None and is_transposed and free and free[0].dtype == x.dtype:
+            turned[at] = copy(recorder, free.pop(0), x)
+    return turned
+
+
 def flat_parameter(recorder: Recorder, tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """A weight as one row of adjacent elements, in `dtype` or in its working type."""
     if tensor is None:

@@ -9,13 +9,18 @@ from torch import Tensor
 
 from xfused.backends.native.folding import as_rows
 from xfused.backends.native.plan import Recorder, planner
-from xfused.backends.native.staging import sum_partials
+from xfused.backends.native.short_rows import (
+    Views,
+    lengthened,
+    repeats_to_lengthen,
+    with_column_spread,
+)
+from xfused.backends.native.staging import sum_partials, turned_into
 from xfused.dtypes import INDICES, compute_dtype
 from xfused.ops import elementwise, gated, reductions
 from xfused.ops.activations import FORMULAS, NAMED, Activation
 
 OPERATORS = ("add", "sub", "mul", "div", "gate", "unary")  # Operator in elementwise.h
-SHORT_ROW, LONG_ROW = 128, 2048  # in elements
 CUDA_THREADS = 1 << 17
 
 Scalars = Sequence[float]
@@ -36,34 +41,23 @@ def _formula_of(call: elementwise.Elementwise) -> Scalars:
     return _formula(call.operator, call.activation, number, scales)
 
 
+def _copy(recorder: Recorder, out: Tensor, source: Tensor) -> None:
+    """Unlike the staging kernel, this one takes integers."""
+    formula = _formula("mul", Activation("identity"), 1)
+    recorder.launch("elementwise", out.dtype, as_rows([out, source, None]), *formula)
+
+
 def _forward(recorder: Recorder, formula: Scalars, out: Tensor, *operands: Tensor | None) -> None:
-    if out.numel():
-        for views in _lengthened(recorder, as_rows([out, *operands], any_order=True)):
-            recorder.launch("elementwise", out.dtype, views, *formula)
-
-
-def _lengthened(recorder: Recorder, views: list[Tensor | None]) -> list[list[Tensor | None]]:
-    """The launches for `views`. Short rows waste most lanes, so if only an operand that repeats
-    along the first dimension keeps them short, a few repeats of it are written out first."""
-    out, x, y = views
-    if out is None or x is None or y is None or out.shape[-1] >= SHORT_ROW:
-        return [views]
-    repeating, other = (y, x) if y.stride(0) == 0 else (x, y)
-    repeats = math.ceil(LONG_ROW / out[0].numel())
-    folds = repeating.stride(0) == 0 and out.is_contiguous() and other.is_contiguous()
-    if not folds or repeating.dtype != out.dtype or len(out) < 8 * repeats:
-        return [views]
-    pattern = recorder.scratch((repeats, *out.shape[1:]), out.dtype)
-    copy = _formula("mul", Activation("identity"), 1)
-    recorder.launch("elementwise", out.dtype, as_rows([pattern, repeating[:repeats], None]), *copy)
-
-    def part(start: int, count: int, size: int) -> list[Tensor | None]:
-        shape, rows = (count, size, *out.shape[1:]), slice(start, start + count * size)
-        spread = pattern[:size].expand(shape)
-        return as_rows([spread if v is repeating else v[rows].view(shape) for v in (out, x, y)])
-
-    whole, rest = divmod(len(out), repeats)
-    return [part(0, whole, repeats), *([part(whole * repeats, 1, rest)] if rest else [])]
+    if out.numel() == 0:
+        return
+    views = as_rows([out, *operands], any_order=True)
+    launches: Sequence[Views]
+    if repeats := repeats_to_lengthen(views, out.dtype):
+        launches = [as_rows(part) for part in lengthened(recorder, views, repeats, _copy)]
+    else:
+        launches = [with_column_spread(recorder, views)]
+    for each in launches:
+        recorder.launch("elementwise", out.dtype, each, *formula)
 
 
 class Tiling(NamedTuple):
@@ -116,6 +110,12 @@ def _backward(
     guide = next(each for each in (*tensors[3:], grad) if each is not None)
     spread = None if summed is None else summed.expand(grad.shape)
     _, *views, sums = as_rows([guide, *tensors, spread], any_order=True)
+    if not recorder.library.is_cuda:
+        if repeats := repeats_to_lengthen(views, grad.dtype, sums):
+            parts = lengthened(recorder, views, repeats, _copy)
+            _backward_in_long_rows(recorder, formula, parts, sums, sums_x)
+            return
+        views[:3] = turned_into(recorder, views[3:], views[:3])
     if sums is not None:  # rows that share a sum become adjacent
         strides = sums.stride()
         outer = sorted(range(sums.ndim - 1), key=lambda dim: strides[dim] == 0)
@@ -134,6 +134,28 @@ def _backward(
     recorder.launch("elementwise_grad", grad.dtype, [*views, sums], *scalars)
     if partials is not None and summed is not None:
         _sum_splits(recorder, partials, summed)
+
+
+def _backward_in_long_rows(
+    recorder: Recorder,
+    formula: Scalars,
+    parts: Sequence[Views],
+    sums: Tensor | None,
+    sums_x: bool,
+) -> None:
+    """Sums each column of the long rows, and then the columns that belong together."""
+    if sums is None:
+        for part in parts:
+            _backward(recorder, formula, part)
+        return
+    grads = [part[0] for part in parts if part[0] is not None]
+    sizes = [grad.shape[1] for grad in grads]
+    columns = recorder.scratch((sum(sizes), *sums.shape[1:]), compute_dtype(grads[0].dtype))
+    for part, share in zip(parts, columns.split(sizes), strict=True):
+        _backward(recorder, formula, part, share, sums_x)
+    summed = sums[tuple(slice(None if stride else 1) for stride in sums.stride())]
+    total = _formula("add", Activation("identity"))
+    _backward(recorder, total, [columns, None, None, None, None], summed, sums_x=True)
 
 
 def _spread_operands(call: elementwise.Elementwise) -> list[Tensor | None]:

@@ -1,0 +1,70 @@
+"""Short rows waste most of a kernel's lanes. Where only a broadcast operand keeps the rows of an
+elementwise op short, writing out a little of it makes them long."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from xfused.backends.native.folding import as_rows
+from xfused.backends.native.plan import Recorder
+from xfused.backends.native.staging import copy
+
+SHORT_ROW, LONG_ROW = 128, 2048  # in elements
+
+Views = Sequence[Tensor | None]
+Writer = Callable[[Recorder, Tensor, Tensor], object]  # copies the second tensor to the first
+
+
+def repeats_to_lengthen(views: Views, dtype: torch.dtype, sums: Tensor | None = None) -> int:
+    """How many steps along the first dimension make a long row; 0 if that is no gain."""
+    present = [view for view in views if view is not None]
+    first = present[0]
+    if first.shape[-1] >= SHORT_ROW or (sums is not None and sums.stride(0) != 0):
+        return 0
+    repeats = math.ceil(LONG_ROW / first[0].numel())
+    folds = all(v.is_contiguous() or (v.stride(0) == 0 and v.dtype == dtype) for v in present)
+    return repeats if folds and len(first) >= 8 * repeats else 0
+
+
+def lengthened(
+    recorder: Recorder, views: Views, repeats: int, write: Writer
+) -> list[list[Tensor | None]]:
+    """The views as [rows, repeats, ...], and then any that are left over as [1, rest, ...]."""
+    patterns = {}
+    for at, view in enumerate(views):
+        if view is not None and view.stride(0) == 0:
+            patterns[at] = recorder.scratch((repeats, *view.shape[1:]), view.dtype)
+            write(recorder, patterns[at], view[:repeats])
+    length, *inner = next(view.shape for view in views if view is not None)
+
+    def part(start: int, count: int, size: int) -> list[Tensor | None]:
+        shape, rows = (count, size, *inner), slice(start, start + count * size)
+        return [
+            patterns[at][:size].expand(shape)
+            if at in patterns
+            else None
+            if view is None
+            else view[rows].view(shape)
+            for at, view in enumerate(views)
+        ]
+
+    whole, rest = divmod(length, repeats)
+    return [part(0, whole, repeats), *([part(whole * repeats, 1, rest)] if rest else [])]
+
+
+def with_column_spread(recorder: Recorder, views: Views) -> Views:
+    """`views` are an output and its operands. One with a value for each short row is first spread
+    over the output, if that cannot be another operand's memory."""
+    out, *operands = views
+    assert out is not None
+    broadcast = [view for view in operands if view is not None and not view.is_contiguous()]
+    if recorder.library.is_cuda or out.shape[-1] >= SHORT_ROW or len(broadcast) != 1:
+        return views
+    (column,) = broadcast
+    fits = column.stride(-1) == 0 and column.dtype == out.dtype and out.is_floating_point()
+    if not fits or out.ndim == 1 or not recorder.owns(out):
+        return views
+    copy(recorder, out, column)
+    return as_rows([out if view is column else view for view in views])
