@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import xfused
+from xfused.dtypes import FLOATS, HALVES
 from xfused.ops import autocast
 from xfused.testing import all_cases
 from xfused.testing.case import Draw, Sample, tensors_in
@@ -131,13 +132,13 @@ def test_variance_survives_a_large_mean(device):
     assert_close("layer_norm", xfused.layer_norm(x.to(device), 3420), expected, torch.float32)
 
 
-@pytest.mark.parametrize("width", [5, 40000])
-def test_masked_softmax(device, width):
-    x = torch.full((5, width), -math.inf)
+@pytest.mark.parametrize(("width", "dim"), [(5, 1), (40000, 1), (20, 0)])
+def test_masked_softmax(device, width, dim):
+    x = torch.full((9, width), -math.inf)
     x[0, -1], x[1, [0, -2]] = -1e30, torch.finfo().min
     x[3, 1], x[4, 1] = math.inf, math.nan
     x = x.to(device).requires_grad_()
-    y = xfused.softmax(x)
+    y = xfused.softmax(x.movedim(1, dim), dim).movedim(dim, 1)
     torch.testing.assert_close(y.cpu(), x.cpu().softmax(-1), rtol=0, atol=0, equal_nan=True)
     y.backward(torch.ones_like(y))
     assert x.grad[:2].cpu().eq(0).all()
@@ -195,9 +196,25 @@ def test_softmax_casts_its_input_first(device):
         torch.testing.assert_close(actual.cpu(), x.softmax(0, dtype))
 
 
-def test_softmax_along_another_dimension_is_pytorchs():
-    x = torch.ones(2, 3)
-    assert [xfused.explain(xfused.softmax, x, dim).kernel for dim in (0, 1)] == ["torch", "native"]
+def test_softmax_of_a_few_columns_is_pytorchs():
+    x = torch.ones(4, 2, 4)
+    kernels = [xfused.explain(xfused.softmax, x, dim).kernel for dim in range(3)]
+    assert kernels == ["native", "torch", "native"]
+
+
+@pytest.mark.only_on("cpu", "cpu-baseline", "cpu-avx2", "sanitized", "qemu-arm")
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 2, 8), (3, 17, 1100), (2, 150, 203), (1, 16384, 33)], ids=str
+)
+def test_softmax_of_columns(any_target, dtype, shape):
+    x = Draw(dtype)(*shape)
+    assert xfused.explain(xfused.softmax, x, 1).kernel == "native"
+    check("softmax", dtype, Sample("columns", x=x, dim=1))
+    assert same_bits(xfused.softmax(x, 1)[..., -8:], xfused.softmax(x[..., -8:], 1))
+    if dtype in HALVES:
+        widening = {"dtype": torch.float32, "result_dtype": torch.float32}
+        check("softmax", dtype, Sample("columns", x=x, dim=1, **widening))
 
 
 @pytest.mark.only_on("cpu", "cpu-avx2", "sanitized-avx2", "sanitized-avx512")

@@ -12,6 +12,11 @@ VOCABULARY = 151936
 
 
 def reference(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+    """Along the last dimension, since PyTorch sums along the others with a growing error."""
+    return torch.softmax(x.movedim(dim, -1), -1).movedim(-1, dim).contiguous()
+
+
+def _pytorch(x: Tensor, dim: int = -1) -> Tensor:
     return torch.softmax(x, dim)
 
 
@@ -20,6 +25,7 @@ def samples(draw: Draw) -> Iterator[Sample]:
     yield Sample("odd width", x=draw(37, 67), dim=1)
     yield Sample("wide rows", x=draw(2, 16421))
     yield Sample("inner dimension", x=draw(3, 9, 4), dim=-2)
+    yield Sample("many columns", x=draw(2, 19, 5, 7), dim=1)
     yield Sample("scalar", x=draw(), dim=0)
     yield Sample("empty rows", x=draw(3, 0))
     if draw.dtype != torch.float64:
@@ -54,7 +60,7 @@ def workloads(draw: Draw, tokens: int) -> Iterator[Workload]:
         x = draw(*shape)
         yield Workload(
             Sample(name, x=x),
-            {"torch.softmax": reference},
+            {"torch.softmax": _pytorch},
             OnnxGraph([OnnxNode("Softmax", ["x"], ["y"])], {"x": x}),
             _liger if shape[-1] < VOCABULARY else None,  # it refuses rows that wide
         )

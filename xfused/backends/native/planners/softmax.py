@@ -1,4 +1,4 @@
-"""The kernels take rows. Along any other dimension, PyTorch's own serve."""
+"""The kernels take rows, and on CPU columns too. PyTorch's own serve what is left."""
 
 import math
 
@@ -15,6 +15,7 @@ from xfused.registry import Kernel, Refusal
 
 CUDA_BLOCK_BYTES = 32768  # of a row's inputs, in the largest block's registers
 CUDA_PIECE_SHARE, CUDA_MOST_PIECES = 4, 256
+FEWEST_COLUMNS, LONGEST_COLUMN = 8, 1 << 14  # fewer waste lanes; longer leave the cache
 
 
 def _softmax_by_pytorch(call: Softmax) -> Tensor:
@@ -42,14 +43,28 @@ def _pieces(
     return piece, recorder.scratch(shape, compute_dtype(call.main.dtype))
 
 
+def _launch_on_columns(
+    recorder: Recorder, call: Softmax | SoftmaxGrad, out: Tensor, other: Kernel
+) -> None:
+    length, columns = out.shape[call.dim], out.stride(call.dim)
+    staging = Staging(recorder, [out], list(call.tensors().values()), out.ndim)
+    fits = columns >= FEWEST_COLUMNS and length <= LONGEST_COLUMN and not staging.spilled
+    if recorder.library.is_cuda or not fits:
+        raise Refusal("dim is not the last dimension", instead=other)
+    ((outputs, inputs),) = staging
+    views = [x.view(-1, length, columns) for x in (*outputs, *inputs) if x is not None]
+    recorder.launch(f"{call.name}_columns", call.main.dtype, views)
+
+
 def _launch(recorder: Recorder, call: Softmax | SoftmaxGrad, out: Tensor, other: Kernel) -> None:
     if out.numel() == 0:
+        return
+    if out.ndim and out.shape[call.dim] > 1 and out.stride(call.dim) > 1:
+        _launch_on_columns(recorder, call, out, other)
         return
     out, *inputs = (
         torch.atleast_1d(tensor).movedim(call.dim, -1) for tensor in (out, *call.tensors().values())
     )
-    if out.shape[-1] > 1 and out.stride(-1) > 1:
-        raise Refusal("dim is not the last dimension", instead=other)
     piece, totals = _pieces(recorder, call, out)
     for outputs, adjacent in Staging(recorder, [out], inputs, 1):
         tensors = [*as_rows([*outputs, *adjacent], 1), totals]
