@@ -157,6 +157,14 @@ def test_gradients_of_many_short_rows(any_target, dtype, trained, activation, x_
         assert got.cpu().equal(wanted.to(dtype))
 
 
+@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("trained", ["x", "y"])
+def test_the_gradient_of_one_operand_alone(target, operator, trained):
+    draw = Draw(torch.float32)
+    sample = Sample("one", x=draw(5, 70), y=draw(5, 70).abs() + 1, scale_x=2.0, scale_y=0.5)
+    check(f"fused_elementwise_{operator}", sample, torch.float32, target.device, [trained])
+
+
 @pytest.mark.only_on(*NATIVE)
 def test_a_column_with_a_destination_that_is_the_other_operand(any_target):
     x, column = (torch.randint(50, (900, n)).to(any_target.device, torch.float32) for n in (7, 1))

@@ -179,6 +179,11 @@ def plan_elementwise_grad(
     summed = [name for name, target in targets.items() if target.shape != call.grad.shape]
     whole = [None if name in summed else targets.get(name) for name in ("x", "y")]
     inputs = [call.grad, *([None, None] if call.is_linear else _spread_operands(call))]
+    if not recorder.library.is_cuda and not call.fuse_activation and len(targets) == 1:
+        if "x" in targets:
+            inputs[1] = None  # every operator is linear in x, so its gradient need not read it
+        elif call.operator == "mul":
+            inputs[2] = None
     if not summed and targets:
         _backward(recorder, _formula_of(call), [*inputs, *whole])
     for name in summed:  # with two, each takes a pass
