@@ -8,7 +8,9 @@ NATIVE_SOURCES = $(shell find xfused tests -name '*.h' -o -name '*.cpp' -o -name
 INSTALL := -m pip install --quiet -C wheel.cmake=false -C editable.mode=inplace -e
 
 CORES := $(shell getconf _NPROCESSORS_ONLN)
-SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+# Checks that are calls compile much faster than inlined ones.
+SANITIZE := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
+	--param=asan-instrumentation-with-call-threshold=0
 KERNELS_ONLY := PATH="$(abspath $(BIN)):$$PATH" cmake -G Ninja --log-level=WARNING \
 	-DXFUSED_BINDING=OFF -DXFUSED_CUDA=OFF -DXFUSED_EMULATOR=ON
 
@@ -23,8 +25,9 @@ test: lint test-torch test-xla test-package
 test-torch: build
 	$(BIN)/python -m pytest -n 2 --require-device cpu,cuda-emulated
 
+# The other instruction sets' kernels do not depend on torch's version, so test-torch covers them.
 test-xla: build .venv-xla/installed
-	$(XLA_BIN)/python -m pytest -n 2 --device cpu,xla
+	$(XLA_BIN)/python -m pytest -n 2 --device cpu,xla -k 'not cpu-avx and not cpu-baseline'
 
 # About 100,000 new random calls.
 test-fuzz: build
