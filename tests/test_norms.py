@@ -202,7 +202,9 @@ def test_softmax_of_a_few_columns_is_pytorchs():
     assert kernels == ["native", "torch", "native"]
 
 
-@pytest.mark.only_on("cpu", "cpu-baseline", "cpu-avx2", "sanitized", "qemu-arm")
+@pytest.mark.only_on(
+    "cpu", "cpu-baseline", "cpu-avx2", "sanitized-avx2", "sanitized-avx512", "qemu-arm"
+)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(
     "shape", [(1, 2, 8), (3, 17, 1100), (2, 150, 203), (1, 16384, 33)], ids=str
