@@ -41,14 +41,11 @@ def lengthened(
 
     def part(start: int, count: int, size: int) -> list[Tensor | None]:
         shape, rows = (count, size, *inner), slice(start, start + count * size)
-        return [
-            patterns[at][:size].expand(shape)
-            if at in patterns
-            else None
-            if view is None
-            else view[rows].view(shape)
-            for at, view in enumerate(views)
-        ]
+
+        def piece(at: int, view: Tensor) -> Tensor:
+            return patterns[at][:size].expand(shape) if at in patterns else view[rows].view(shape)
+
+        return [None if view is None else piece(at, view) for at, view in enumerate(views)]
 
     whole, rest = divmod(length, repeats)
     return [part(0, whole, repeats), *([part(whole * repeats, 1, rest)] if rest else [])]
