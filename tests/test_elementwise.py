@@ -111,7 +111,15 @@ def test_sums_that_span_tiles(any_target, dtype, x_shape, y_shape):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8, torch.int64], ids=str)
 @pytest.mark.parametrize(
     ("x_shape", "y_shape"),
-    [((6001, 3), (3,)), ((1024, 16), (16,)), ((9, 50, 7, 7), (50, 1, 1)), ((5,), (4000, 5))],
+    [
+        ((6001, 3), (3,)),
+        ((1024, 16), (16,)),
+        ((9, 50, 7, 7), (50, 1, 1)),
+        ((5,), (4000, 5)),
+        ((3001, 3), (3001, 1)),
+        ((70, 1), (70, 127)),
+        ((3, 500, 9), (3, 1, 9)),
+    ],
     ids=str,
 )
 def test_many_short_rows(any_target, dtype, x_shape, y_shape):
@@ -135,6 +143,11 @@ def test_many_short_rows(any_target, dtype, x_shape, y_shape):
         ((300, 5, 4, 3), (5, 1, 3)),
         ((5,), (4000, 5)),
         ((900, 7), (900, 1)),
+        ((70, 1), (70, 127)),
+        ((3, 500, 9), (3, 1, 9)),
+        ((3, 40, 50), (3, 1, 50)),
+        ((90, 1), (1, 17)),
+        ((20, 30, 1, 5), (20, 1, 9, 1)),
     ],
     ids=str,
 )
@@ -155,6 +168,37 @@ def test_gradients_of_many_short_rows(any_target, dtype, trained, activation, x_
     plain = (lambda x, y: (x - y).relu()) if activation else torch.sub
     for got, wanted in zip(actual, gradients(plain, torch.float64, "cpu"), strict=True):
         assert got.cpu().equal(wanted.to(dtype))
+
+
+@pytest.mark.only_on(*NATIVE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [2, 17, 127])
+@pytest.mark.parametrize("step", [1, 2])
+def test_short_rows_with_gaps_between_them(any_target, dtype, width, step):
+    def whole_numbers():
+        return torch.randint(-9, 10, (2, 1100, 2 * width + 1)).to(any_target.device, dtype)
+
+    def gapped(x):
+        return x[:, 1:, : width * step : step]
+
+    x, y, out = gapped(whole_numbers()), gapped(whole_numbers()).float(), whole_numbers()
+    expected = out.clone()
+    gapped(expected).copy_(x - y)
+    with xfused.strict():
+        assert sub(x, y).equal(x - y)
+        sub(x, y.to(dtype), out=gapped(out))
+    assert out.equal(expected)
+
+
+@pytest.mark.only_on(*NATIVE)
+@pytest.mark.parametrize("y_shape", [(4, 300, 1), (4, 1, 5), (4, 1, 1)], ids=str)
+def test_nan_in_a_short_row_stays_out_of_other_sums(any_target, y_shape):
+    x = torch.ones(4, 301, 5)[:, 1:].to(any_target.device)
+    y = torch.ones(y_shape).to(any_target.device).requires_grad_()
+    x[2, 7, 0] = torch.nan
+    with xfused.strict():
+        mul(x, y).backward(torch.ones_like(x))
+    torch.testing.assert_close(y.grad, x.sum_to_size(y_shape), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("operator", OPERATORS)

@@ -1,5 +1,6 @@
 // The forward pass of the elementwise ops and the gated activations.
 #include "cpu/activator.h"
+#include "cpu/joined_rows.h"
 #include "cpu/transpose.h"
 
 namespace xfused::pointwise {
@@ -86,11 +87,19 @@ void elementwise(Arguments& in) {
       args.formula, [](auto activator) { return &forward_range<T, decltype(activator)>; });
   const int threads = threads_for(in.launch, weighted_bytes(args.formula.kind, bytes));
   if constexpr (!std::is_integral_v<T>) {
-    if (is_transposed<T>(rows, kX) || is_transposed<T>(rows, kY)) {
+    const bool transposed = is_transposed<T>(rows, kX) || is_transposed<T>(rows, kY);
+    if (transposed && rows.width >= kLanes<Compute<T>>) {
       return parallel_for(threads, rows.count, [&](int64_t begin, int64_t end) {
         forward_blocks<T>(args, run, begin, end);
       });
     }
+  }
+  if (has_rows_to_join(rows)) {
+    return parallel_for(threads, rows.count, [&](int64_t begin, int64_t end) {
+      auto local = args;
+      for_each_joined<T, 3>(rows, local.rows, 1 << kResult, begin, end,
+                            [&](auto, int) { run(local, false, 0, local.rows.width); });
+    });
   }
   constexpr int unit = kBatchElements<T>;
   parallel_for(threads, ceil_div(elements, unit), [&](int64_t begin, int64_t end) {

@@ -59,10 +59,11 @@ constexpr int kBlockRows = 64, kBlockColumns = 256;
 // Calls body(offsets, column, rows, columns) on blocks that cover rows [begin, end). `offsets` are
 // those of a block's first row; the others follow along the last outer dimension.
 template <int K, class Body>
-void for_each_block(const Rows<K>& rows, int64_t begin, int64_t end, Body&& body) {
+void for_each_block(const Rows<K>& rows, int64_t begin, int64_t end, Body&& body,
+                    int most_rows = kBlockRows) {
   const int64_t run = rows.shape[rows.outer_rank - 1];
   while (begin < end) {
-    const int count = lesser(lesser<int64_t>(kBlockRows, end - begin), run - begin % run);
+    const int count = lesser(lesser<int64_t>(most_rows, end - begin), run - begin % run);
     const auto offsets = rows.offsets(begin);
     for (int64_t column = 0; column < rows.width; column += kBlockColumns) {
       body(offsets, column, count,

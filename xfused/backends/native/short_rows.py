@@ -7,9 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from xfused.backends.native.folding import as_rows
 from xfused.backends.native.plan import Recorder
-from xfused.backends.native.staging import copy
 
 SHORT_ROW, LONG_ROW = 128, 2048  # in elements
 
@@ -49,19 +47,3 @@ def lengthened(
 
     whole, rest = divmod(length, repeats)
     return [part(0, whole, repeats), *([part(whole * repeats, 1, rest)] if rest else [])]
-
-
-def with_column_spread(recorder: Recorder, views: Views) -> Views:
-    """`views` are an output and its operands. One with a value for each short row is first spread
-    over the output, if that cannot be another operand's memory."""
-    out, *operands = views
-    assert out is not None
-    broadcast = [view for view in operands if view is not None and not view.is_contiguous()]
-    if recorder.library.is_cuda or out.shape[-1] >= SHORT_ROW or len(broadcast) != 1:
-        return views
-    (column,) = broadcast
-    fits = column.stride(-1) == 0 and column.dtype == out.dtype and out.is_floating_point()
-    if not fits or out.ndim == 1 or not recorder.owns(out):
-        return views
-    copy(recorder, out, column)
-    return as_rows([out if view is column else view for view in views])

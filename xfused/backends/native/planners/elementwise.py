@@ -13,7 +13,6 @@ from xfused.backends.native.short_rows import (
     Views,
     lengthened,
     repeats_to_lengthen,
-    with_column_spread,
 )
 from xfused.backends.native.staging import sum_partials, turned_into
 from xfused.dtypes import INDICES, compute_dtype
@@ -51,11 +50,9 @@ def _forward(recorder: Recorder, formula: Scalars, out: Tensor, *operands: Tenso
     if out.numel() == 0:
         return
     views = as_rows([out, *operands], any_order=True)
-    launches: Sequence[Views]
+    launches: Sequence[Views] = [views]
     if repeats := repeats_to_lengthen(views, out.dtype):
         launches = [as_rows(part) for part in lengthened(recorder, views, repeats, _copy)]
-    else:
-        launches = [with_column_spread(recorder, views)]
     for each in launches:
         recorder.launch("elementwise", out.dtype, each, *formula)
 
