@@ -124,8 +124,8 @@ void backward(const Strip<A> strip, const View<3>* views) {
     const auto grad = strip.template row<const Grad>(views[Args::kGrad], index);
     const Vec<A>* const kept = strip.weights(index);
     strip.across([&](auto lanes, int64_t i) XFUSED_LAMBDA {
-      const Vec<A> result = recomputing ? kept[i] * scales[i] : kept[i];
-      store(out, lanes, result * (load(grad, lanes) - mean_grads[i]));
+      const Vec<A> scale = recomputing ? scales[i] : splat<Vec<A>>(1);
+      store(out, lanes, softmax_gradient(kept[i], scale, load(grad, lanes), mean_grads[i]));
     });
   }
 }

@@ -26,8 +26,8 @@ XFUSED_INLINE V softmax_weight(V x) {
 }
 
 // `weight * scale` is the softmax, and `mean_grad` the gradient's mean under it.
-template <class V>
-XFUSED_INLINE V softmax_gradient(V weight, Lane<V> scale, V grad, Lane<V> mean_grad) {
+template <class V, class PerRow>
+XFUSED_INLINE V softmax_gradient(V weight, PerRow scale, V grad, PerRow mean_grad) {
   return weight * scale * (grad - mean_grad);
 }
 
