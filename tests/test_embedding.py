@@ -5,6 +5,7 @@ import torch
 
 import xfused
 from tests.paddle_cases import assert_matches, each_paddle_case, tensors_of
+from xfused.dtypes import FLOATS
 from xfused.testing.case import Draw
 from xfused.testing.compare import same_bits
 
@@ -26,7 +27,7 @@ def test_paddle(target, case):
 
 
 @pytest.mark.parametrize("lookup", [xfused.c_embedding, xfused.gather_rows])
-@pytest.mark.parametrize("width", [3, 24])
+@pytest.mark.parametrize("width", [1, 3, 5, 24])
 def test_repeated_ids_are_summed_in_float32(target, lookup, width):
     """Small integers, so that every order of summing gives the exact result."""
     draw = Draw(torch.bfloat16)
@@ -37,6 +38,30 @@ def test_repeated_ids_are_summed_in_float32(target, lookup, width):
     given = [tensor.to(target.device) for tensor in (draw(9, width), ids, grad.bfloat16())]
     with xfused.strict():
         assert torch.equal(weight_gradient(lookup, *given).cpu(), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("rows", [5, 300])
+@pytest.mark.parametrize("row_shape", [(), (3,), (2, 2)], ids=str)
+@pytest.mark.parametrize("turned", [False, True])
+def test_the_gradient_of_very_short_rows(any_target, dtype, rows, row_shape, turned):
+    draw = Draw(dtype)
+    index, grad = draw.integers(rows, 4, 10), draw.integers(9, 4, 10, *row_shape)
+    expected = grad.new_zeros(rows, *row_shape).index_put((index,), grad, accumulate=True)
+    grad = grad.to(any_target.device, dtype)
+    grad = grad.mT.contiguous().mT if turned else grad
+    table = draw(rows, *row_shape).to(any_target.device)
+    with xfused.strict():
+        actual = weight_gradient(xfused.gather_rows, table, index.to(any_target.device), grad)
+    assert torch.equal(actual.cpu(), expected.to(dtype))
+
+
+@pytest.mark.only_on("cpu")
+def test_a_long_lookup_names_its_first_bad_index(target):
+    index = torch.zeros(100_000, dtype=torch.int64)
+    index[49_999], index[50_000] = 7, 8
+    with pytest.raises(IndexError, match=r"in \[0, 5\), got 7"):
+        xfused.gather_rows(torch.ones(5), index)
 
 
 def test_the_gradient_does_not_depend_on_the_thread_count():

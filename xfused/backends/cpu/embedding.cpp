@@ -38,22 +38,27 @@ void c_embedding(Arguments& in) {
   look_up<Word<T>>(in);
 }
 
+// Calls body(row, the offset of its gradient) for each token whose row the shard holds, in order.
+// The compiler knows that no store changes the copies.
+template <class Body>
+XFUSED_INLINE void for_each_held(const Rows<2> tokens, const Shard shard, const char* name,
+                                 Body&& body) {
+  constexpr int ids = RowSumArgs::kIds;
+  for (int64_t token = 0; token < tokens.count; ++token) {
+    const auto at = tokens.offsets(token);
+    const int64_t id = load_index(tokens.data[ids], tokens.dtype[ids], at.of[ids]);
+    if (!in_range(id, shard.limit())) shard.require_valid(name, id);
+    if (const int64_t row = shard.row_of(id); row >= 0) body(row, at.of[RowSumArgs::kGrad]);
+  }
+}
+
 // A counting sort, which keeps each row's tokens in order, so that sums repeat bit for bit.
-// `args` is a copy, which the compiler knows that no store changes.
-void group_by_row(const RowSumArgs args, const char* name) {
-  const Shard shard = args.shard;
-  const auto for_each_held = [&](auto&& body) XFUSED_LAMBDA {
-    for (int64_t token = 0; token < args.tokens.count; ++token) {
-      const auto at = args.tokens.offsets(token);
-      const int64_t id = args.id(at);
-      if (!in_range(id, shard.limit())) shard.require_valid(name, id);
-      if (const int64_t row = shard.row_of(id); row >= 0) body(row, at.of[args.kGrad]);
-    }
-  };
+void group_by_row(const RowSumArgs& args, const char* name) {
   memset(args.ends, 0, (args.shard.rows + 1) * sizeof(int64_t));
-  for_each_held([&](int64_t row, int64_t) { ++args.ends[row + 1]; });
+  for_each_held(args.tokens, args.shard, name, [&](int64_t row, int64_t) { ++args.ends[row + 1]; });
   for (int64_t row = 0; row < args.shard.rows; ++row) args.ends[row + 1] += args.ends[row];
-  for_each_held([&](int64_t row, int64_t offset) { args.terms[args.ends[row]++] = offset; });
+  for_each_held(args.tokens, args.shard, name,
+                [&](int64_t row, int64_t offset) { args.terms[args.ends[row]++] = offset; });
 }
 
 template <class T>
@@ -123,6 +128,27 @@ void sum_into_rows(Arguments& in) {
   });
 }
 
+// For rows of a few elements, which cost less to add in place than to sort. The sums are contiguous
+// and in the working type.
+template <class T>
+void add_into_rows(Arguments& in) {
+  using A = Compute<T>;
+  const Rows<2> tokens = in.rows<2>();
+  A* const sums = in.view<1>().at<A>();
+  const Shard shard(in);
+  const char* const name = in.flag() ? "ids" : "index";
+  const T* const grad = tokens.at<T>(RowSumArgs::kGrad, {});
+  const auto add = [&, step = tokens.step[RowSumArgs::kGrad]](int64_t width) XFUSED_LAMBDA {
+    memset(sums, 0, shard.rows * width * sizeof(A));
+    for_each_held(tokens, shard, name, [&](int64_t row, int64_t offset) XFUSED_LAMBDA {
+      for (int64_t i = 0; i < width; ++i)
+        sums[row * width + i] += widen_one(grad + offset + i * step);
+    });
+  };
+  tokens.width == 1 ? add(1) : add(tokens.width);
+}
+
+XFUSED_REGISTER_KERNEL(add_into_rows, XFUSED_FLOATS);
 XFUSED_REGISTER_KERNEL(c_embedding, XFUSED_FLOATS);
 XFUSED_REGISTER_KERNEL(sum_into_rows, XFUSED_FLOATS);
 
