@@ -51,7 +51,12 @@ def test_left_padding(target, dtype):
 
 @pytest.mark.parametrize("name", ["cpu", "cuda-emulated", "decomposition"])
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(st.integers(0, 5), st.integers(0, 40), st.integers(0, 3), st.sampled_from([0, 0.1, 0.6, 1]))
+@given(
+    st.integers(0, 5),
+    st.integers(0, 40),
+    st.integers(0, 3),
+    st.sampled_from([0, 0.1, 0.6, 0.95, 1]),
+)
 def test_any_mask(name, batches, padded, spare, density):
     target = Target("cpu" if name == "decomposition" else name)
     if target.absence():
@@ -70,6 +75,23 @@ def test_any_mask(name, batches, padded, spare, density):
         assert same_bits(
             xfused.rebuild_padding(packed, packing), reference.rebuild(packed, expected)
         )
+
+
+@pytest.mark.parametrize("density", [0.5, 0.97, 1])
+@pytest.mark.parametrize("step", [1, 2])
+def test_runs_of_tokens_longer_than_a_tile(any_target, density, step):
+    draw = Draw(torch.float32)
+    mask = reference.mask_of(torch.tensor([700, 0, 17, 333]))
+    packing = reference.packing_of(
+        mask & (torch.rand(mask.shape, generator=draw.generator) < density), 2
+    )
+    padded, packed = draw(4, 700 * step, 3), draw(len(packing.position_ids) * step, 3)
+    device = any_target.device
+    with xfused.strict():
+        removed = xfused.remove_padding(padded.to(device)[:, ::step], packing.to(device))
+        restored = xfused.restore_padding(packed.to(device)[::step], packing.to(device))
+    assert same_bits(removed, reference.remove(padded[:, ::step], packing))
+    assert same_bits(restored, reference.restore(packed[::step], packing))
 
 
 @pytest.mark.parametrize("disabled", ["bool", "bfloat16"], ids=["own kernel", "float16 bits"])
