@@ -17,6 +17,9 @@ constexpr int64_t kTileTokens = 16, kTokensAhead = 2;
 // With smaller blocks, each core's prefetcher would fetch the other's lines.
 constexpr int64_t kBlockTokens = 512;
 
+// The most traffic in one transfer. The C library copies megabytes more slowly than this.
+constexpr int64_t kRunBytes = 256 << 10;
+
 // A move, and the same for the tokens that follow it on both sides.
 struct Run {
   Move move;
@@ -164,6 +167,7 @@ void move_tokens(const Launch& launch, const CopyArgs& args, int64_t bytes_per_e
   const int64_t turns = std::clamp<int64_t>(args.items / (threads * kBlockTokens), 1, 4);
   const int64_t block = ceil_div(args.items, threads * turns);
   const bool whole_runs = std::all_of(args.parts, args.parts + args.part_count, has_joinable_runs);
+  const int64_t longest_run = ceil_div(kRunBytes * args.items, bytes);
   const auto move_block = [&](int64_t first, int64_t end) {
     Run runs[kTileTokens];
     Tile tile;
@@ -172,7 +176,7 @@ void move_tokens(const Launch& launch, const CopyArgs& args, int64_t bytes_per_e
       Run* next = runs;
       args.map.visit([&](const auto& map) {
         for (int64_t room = kTileTokens; room > 0 && first < end;) {
-          *next = locate_run(map, first, whole_runs ? end - first : lesser(room, end - first));
+          *next = locate_run(map, first, lesser(whole_runs ? longest_run : room, end - first));
           first += next->tokens, room -= whole_runs ? 1 : next->tokens;
           next += next->move.action != Move::kSkip;
         }
