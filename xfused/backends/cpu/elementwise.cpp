@@ -94,11 +94,11 @@ void elementwise(Arguments& in) {
       });
     }
   }
-  if (has_rows_to_join(rows)) {
+  if (is_worth_joining(rows, rows.count)) {
     return parallel_for(threads, rows.count, [&](int64_t begin, int64_t end) {
       auto local = args;
       for_each_joined<T, 3>(rows, local.rows, 1 << kResult, begin, end,
-                            [&](auto, int) { run(local, false, 0, local.rows.width); });
+                            [&](int64_t, int) { run(local, false, 0, local.rows.width); });
     });
   }
   constexpr int unit = kBatchElements<T>;

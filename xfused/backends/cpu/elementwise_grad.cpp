@@ -72,14 +72,14 @@ class TileSums {
 };
 
 template <class T, class Activator>
-void backward_tile(const ElementwiseGradArgs<Working<T>>& args, const Tile tile, bool streaming,
+void backward_tile(const ElementwiseGradArgs<Working<T>>& args, const Tile& tile, bool streaming,
                    const TileSums<T> sums) {
   using A = Working<T>;
   const Rows<6>& rows = args.rows;
   const auto formula = args.formula;
   const Activator activator(formula);
   const bool sums_x = args.sums_x;
-  for (int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
+  for (int64_t row = tile.first_row, end = row + tile.rows; row < end; ++row) {
     const auto offsets = rows.offsets(row);
     const auto strip = [&](int k, A absent) XFUSED_LAMBDA {
       Strip<T> made(rows, k, offsets.of[k], tile.first_column, absent);
@@ -106,30 +106,38 @@ void backward_tile(const ElementwiseGradArgs<Working<T>>& args, const Tile tile,
   }
 }
 
-// Sums `count` rows of `terms`, which lie end to end, into the elements of `out`.
-template <class T>
-void store_row_sums(const Strip<T>& out, const Working<T>* terms, int count, int width) {
-  using A = Working<T>;
-  for_each_batch<T>(count, 0, false, [&](int64_t first, int rows) XFUSED_LAMBDA {
-    VecBatch<T> batch{};
-    for (int i = 0; i * kLanes<A> < rows; ++i) {
-      Vec<A> spread[kLanes<A>];
-      for (int lane = 0; lane < kLanes<A>; ++lane) {
-        // Spare lanes repeat the last row.
-        const Span<const A> row{terms + (first + lesser(i * kLanes<A> + lane, rows - 1)) * width};
-        Vec<A> sum{};
-        for_each_vector<A>(width, true, [&](auto lanes) XFUSED_LAMBDA {
-          sum += padded(load(row, Whole{lanes.at}), lanes, 0);
-        });
-        spread[lane] = sum;
-      }
-      batch[i] = reduce_each(spread, Add{});
+// The sums of `count` rows that lie end to end, and may be read past.
+template <class T, class A = Working<T>>
+XFUSED_INLINE VecBatch<T> sums_of_rows(const A* terms, int count, int width) {
+  VecBatch<T> batch{};
+  for (int i = 0; i * kLanes<A> < count; ++i) {
+    Vec<A> spread[kLanes<A>];
+    for (int lane = 0; lane < kLanes<A>; ++lane) {
+      const Span<const A> row{terms + lesser(i * kLanes<A> + lane, count - 1) * width};
+      Vec<A> sum{};
+      for_each_vector<A>(width, true, [&](auto lanes) XFUSED_LAMBDA {
+        sum += padded(load(row, Whole{lanes.at}), lanes, 0);
+      });
+      spread[lane] = sum;
     }
-    out.store(first, rows, batch);
-  });
+    batch[i] = reduce_each(spread, Add{});
+  }
+  return batch;
 }
 
-// Runs the short rows [begin, end) in blocks. If the launch sums, use(offsets, count, terms) then
+// For rows that each have a sum of their own, so that the sums of a run of them make a strip.
+template <class T>
+void store_row_sums(const Rows<6>& rows, int64_t first, int count, const Working<T>* terms) {
+  Rows<6> down = rows;
+  down.step[kSums] = rows.stride[rows.outer_rank - 1][kSums];
+  const auto store_run = [&](auto at, int64_t, int run, int) XFUSED_LAMBDA {
+    Strip<T>(down, kSums, at.of[kSums], 0).store(0, run, sums_of_rows<T>(terms, run, rows.width));
+    terms += run * rows.width;
+  };
+  for_each_block(rows, first, first + count, store_run, kBatchElements<T>);
+}
+
+// Runs the short rows [begin, end) in blocks. If the launch sums, use(first, count, terms) then
 // gets each block's terms.
 template <class T, class Run, class Use>
 void backward_joined(const ElementwiseGradArgs<Working<T>>& args, Run run, int64_t begin,
@@ -137,10 +145,10 @@ void backward_joined(const ElementwiseGradArgs<Working<T>>& args, Run run, int64
   alignas(kCacheLineBytes) Working<T> room[kJoinedElements + kBatchElements<T>];
   auto* const terms = args.rows.has(kSums) ? room : nullptr;
   auto local = args;
-  const auto run_block = [&](auto at, int count) {
+  const auto run_block = [&](int64_t first, int count) {
     const int64_t columns = local.rows.width;
     run(local, Tile{0, 1, 0, columns, 0}, false, TileSums<T>(terms, false, columns));
-    if (terms) use(at, count, terms);
+    if (terms) use(first, count, terms);
   };
   for_each_joined<T, kSums>(args.rows, local.rows, 1 << kDx | 1 << kDy, begin, end, run_block);
 }
@@ -155,14 +163,13 @@ void elementwise_grad(Arguments& in) {
   const auto run = with_activator<T, true>(
       args.formula, [](auto activator) { return &backward_tile<T, decltype(activator)>; });
   const int threads = threads_for(in.launch, weighted_bytes(args.formula.kind, bytes));
-  const bool joins = has_rows_to_join(rows);
-  if (joins && (!rows.has(kSums) || (args.sums_columns() && args.group_rows == 1))) {
-    Rows<6> down = rows;  // each row has a sum of its own, so a block's sums make a strip
-    down.step[kSums] = rows.stride[rows.outer_rank - 1][kSums];
+  const bool sums_each_row = args.sums_columns() && args.group_rows == 1;
+  if (is_worth_joining(rows, rows.count) && (sums_each_row || !rows.has(kSums))) {
+    const auto store_sums = [&](int64_t first, int count, const A* terms) {
+      store_row_sums<T>(rows, first, count, terms);
+    };
     return parallel_for(threads, rows.count, [&](int64_t begin, int64_t end) {
-      backward_joined<T>(args, run, begin, end, [&](auto at, int count, const A* terms) {
-        store_row_sums(Strip<T>(down, kSums, at.of[kSums], 0), terms, count, rows.width);
-      });
+      backward_joined<T>(args, run, begin, end, store_sums);
     });
   }
   parallel_for(threads, args.tiles(), [&](int64_t begin, int64_t end) {
@@ -170,10 +177,10 @@ void elementwise_grad(Arguments& in) {
     for (int64_t index = begin; index < end; ++index) {
       const Tile tile = args.tile(index);
       const TileSums<T> sums(buffer, args.sums_columns(), tile.columns);
-      if (joins && args.group_rows > 1) {
+      if (is_worth_joining(rows, tile.rows)) {
         backward_joined<T>(
             args, run, tile.first_row, tile.first_row + tile.rows,
-            [&](auto, int count, const A* terms) { sums.add_rows(terms, count, rows.width); });
+            [&](int64_t, int count, const A* terms) { sums.add_rows(terms, count, rows.width); });
       } else {
         run(args, tile, streaming, sums);
       }

@@ -10,10 +10,10 @@ namespace xfused::pointwise {
 
 constexpr int kJoinedElements = 2048;
 
+// For `count` of the rows.
 template <int K>
-bool has_rows_to_join(const Rows<K>& rows) {
-  constexpr int widest = 127, fewest = 8;
-  return rows.width <= widest && rows.outer_rank > 0 && rows.shape[rows.outer_rank - 1] >= fewest;
+bool is_worth_joining(const Rows<K>& rows, int64_t count) {
+  return rows.width < 128 && count >= 8;
 }
 
 namespace detail {
@@ -50,41 +50,65 @@ __attribute__((noinline)) void copy_short_rows(ShortRows<W> to, ShortRows<W> fro
   }
 }
 
+// Whether tensor k needs no copy along the last `dims` outer dimensions: it is dense or constant.
+template <int K>
+bool is_one_row(const Rows<K>& rows, int k, int dims) {
+  int64_t stride = rows.width * rows.step[k];
+  for (int dim = rows.outer_rank - 1; dim >= rows.outer_rank - dims; stride *= rows.shape[dim--]) {
+    if (rows.stride[dim][k] != stride) return false;
+  }
+  return rows.step[k] <= 1;
+}
+
 }  // namespace detail
 
-// Calls body(offsets, count) on blocks that cover rows [begin, end), with `joined` as the block's
-// one row. Only the first Tensors are joined; `written` has a bit for each output.
+// Calls body(first, count) on blocks that cover rows [begin, end), with `joined` as the block's one
+// row. Only the first Tensors are joined; `written` has a bit for each output.
 template <class T, int Tensors, int K, class Body>
 void for_each_joined(const Rows<K>& rows, Rows<K>& joined, int written, int64_t begin, int64_t end,
                      Body&& body) {
   alignas(kCacheLineBytes) char rooms[Tensors][kJoinedElements * sizeof(double) + kCacheLineBytes];
-  const int width = rows.width;
-  const int64_t* const strides = rows.stride[rows.outer_rank - 1];
+  const int width = rows.width, most = kJoinedElements / width, last = rows.outer_rank - 1;
+  // Blocks span as few dimensions as fill them, so that more tensors can stay where they are.
+  int dims = 0;
+  int64_t span = 1;
+  while (dims <= last && 2 * span < most) span *= rows.shape[last - dims++];
+  int copied = 0, sizes[Tensors] = {};
   joined.outer_rank = 0, joined.count = 1;
-  const auto run_block = [&](auto at, int64_t, int count, int) {
-    const auto move = [&](int k, bool outward) {
-      with_operand_type<T>(rows.dtype[k], [&](auto type) {
-        using W = Word<decltype(type)>;
-        const detail::ShortRows<W> apart{rows.template at<W>(k, at), strides[k], rows.step[k]};
-        const detail::ShortRows<W> together{reinterpret_cast<W*>(rooms[k]), width, 1};
-        const bool even = apart.stride == width * apart.step && apart.step <= 1;
-        joined.data[k] = even ? reinterpret_cast<char*>(apart.data) : rooms[k];
-        joined.step[k] = even ? apart.step : 1;
-        if (even || outward != (written >> k & 1)) return;
-        detail::copy_short_rows(outward ? apart : together, outward ? together : apart, count,
-                                width);
-      });
+  for (int k = 0; k < Tensors; ++k) {
+    if (!rows.has(k)) continue;
+    with_operand_type<T>(rows.dtype[k], [&](auto type) { sizes[k] = sizeof(type); });
+    if (!detail::is_one_row(rows, k, dims)) copied |= 1 << k, joined.step[k] = 1;
+  }
+  const auto copy = [&](int tensors, bool outward, int count) {
+    int done = 0;
+    const auto copy_run = [&](auto at, int64_t, int run, int) XFUSED_LAMBDA {
+      for (int left = tensors; left; left &= left - 1) {
+        const int k = __builtin_ctz(left);
+        with_operand_type<T>(rows.dtype[k], [&](auto type) XFUSED_LAMBDA {
+          using W = Word<decltype(type)>;
+          const detail::ShortRows<W> apart{rows.template at<W>(k, at), rows.stride[last][k],
+                                           rows.step[k]},
+              together{reinterpret_cast<W*>(rooms[k]) + done * width, width, 1};
+          detail::copy_short_rows(outward ? apart : together, outward ? together : apart, run,
+                                  width);
+        });
+      }
+      done += run;
     };
-    joined.width = count * width;
-    for (int k = 0; k < Tensors; ++k) {
-      if (rows.has(k)) move(k, false);
-    }
-    body(at, count);
-    for (int k = 0; k < Tensors; ++k) {
-      if (rows.has(k) && written >> k & 1) move(k, true);
-    }
+    if (tensors) for_each_block(rows, begin, begin + count, copy_run, count);
   };
-  for_each_block(rows, begin, end, run_block, kJoinedElements / width);
+  for (int count; begin < end; begin += count) {
+    count = std::min<int64_t>({most, end - begin, span - begin % span});
+    const auto at = rows.offsets(begin);
+    for (int k = 0; k < Tensors; ++k) {
+      joined.data[k] = copied >> k & 1 ? rooms[k] : rows.data[k] + at.of[k] * sizes[k];
+    }
+    joined.width = count * width;
+    copy(copied & ~written, false, count);
+    body(begin, count);
+    copy(copied & written, true, count);
+  }
 }
 
 }  // namespace xfused::pointwise
