@@ -8,12 +8,12 @@
 
 namespace xfused::pointwise {
 
-constexpr int kJoinedElements = 2048;
+constexpr int kJoinedElements = 2048, kShortRow = 128, kFewestJoinedRows = 8;
 
 // For `count` of the rows.
 template <int K>
 bool is_worth_joining(const Rows<K>& rows, int64_t count) {
-  return rows.width < 128 && count >= 8;
+  return rows.width < kShortRow && count >= kFewestJoinedRows;
 }
 
 namespace detail {

@@ -11,13 +11,16 @@ namespace xfused {
 namespace {
 
 // Tokens are copied a tile at a time, so that a [B, H, S, D] tensor is walked in long runs.
-constexpr int64_t kTileTokens = 16, kTokensAhead = 2;
+constexpr int64_t kTileTokens = 16;
+
+// How far ahead a transposing copy prefetches. The hardware cannot follow a stream for each head.
+constexpr int64_t kTokensAhead = 2;
 
 // Threads take blocks of at least this many tokens in turn, since a ragged batch's work is uneven.
 // With smaller blocks, each core's prefetcher would fetch the other's lines.
 constexpr int64_t kBlockTokens = 512;
 
-// The most traffic in one transfer. The C library copies megabytes more slowly than this.
+// The most traffic in one transfer. The C library is slower on megabytes at a time.
 constexpr int64_t kRunBytes = 256 << 10;
 
 // A move, and the same for the tokens that follow it on both sides.
@@ -31,17 +34,17 @@ template <class Map>
 XFUSED_INLINE Run locate_run(const Map& map, int64_t first, int64_t most) {
   const Move a = map.locate(first);
   if (!Map::kKeepsOrder || a.action != Move::kCopy) return {a, 1};
-  // `tokens` are known to be a run, and `too_many` not. The first two guesses are the usual
-  // answers.
+  // `tokens` are known to be a run, and `too_many` not. Most runs are `most` or 1 long, so those
+  // are tried before bisecting.
   int64_t tokens = 1, too_many = most + 1;
-  for (int guesses = 0; tokens + 1 < too_many; ++guesses) {
-    const int64_t guess = guesses == 0 ? most : guesses == 1 ? 2 : (tokens + too_many) / 2;
+  for (int64_t guess = most; tokens + 1 < too_many;) {
     const Move b = map.locate(first + guess - 1);
     const auto spans = [&](Site x, Site y) {
       return x.major == y.major && x.minor + guess - 1 == y.minor;
     };
     const bool is_run = b.action == Move::kCopy && spans(a.to, b.to) && spans(a.from, b.from);
     (is_run ? tokens : too_many) = guess;
+    guess = tokens == 1 ? 2 : (tokens + too_many) / 2;
   }
   return {a, tokens};
 }
@@ -109,7 +112,6 @@ void copy_tile(const CopyPart& part, const Tile& tile) {
   if (rows.outer_rank == 1 && rows.stride[0][part.kTo] < part.to_stride.minor) {
     const int64_t count = rows.count, to_row = rows.stride[0][part.kTo],
                   from_row = rows.stride[0][part.kFrom];
-    // The hardware cannot follow a stream for each head.
     const int64_t ahead = tile.prefetching && adjacent ? kTokensAhead * part.from_stride.minor : 0;
     for (int i = 0; i < tile.count; ++i) {
       const Transfer transfer = tile.transfers[i];

@@ -9,11 +9,7 @@ from torch import Tensor
 
 from xfused.backends.native.folding import as_rows
 from xfused.backends.native.plan import Recorder, planner
-from xfused.backends.native.short_rows import (
-    Views,
-    lengthened,
-    repeats_to_lengthen,
-)
+from xfused.backends.native.short_rows import Views, lengthened, repeats_to_lengthen
 from xfused.backends.native.staging import sum_partials, turned_into
 from xfused.dtypes import INDICES, compute_dtype
 from xfused.ops import elementwise, gated, reductions
